@@ -1,0 +1,39 @@
+"""Box arithmetic. A box is (x1, y1, x2, y2) in continuous coordinates, in the last dimension; the rest broadcast."""
+
+import torch
+from torch import Tensor
+
+_TINY = 1e-12
+
+
+def centres(boxes: Tensor) -> Tensor:
+    return (boxes[..., :2] + boxes[..., 2:]) / 2
+
+
+def sizes(boxes: Tensor) -> Tensor:
+    return boxes[..., 2:] - boxes[..., :2]
+
+
+def corners(centre: Tensor, size: Tensor) -> Tensor:
+    return torch.cat([centre - size / 2, centre + size / 2], dim=-1)
+
+
+def iou(a: Tensor, b: Tensor) -> Tensor:
+    shared, union = _shared_and_union(a, b)
+    return shared / union
+
+
+def generalized_iou(a: Tensor, b: Tensor) -> Tensor:
+    shared, union = _shared_and_union(a, b)
+    hull = (torch.maximum(a[..., 2:], b[..., 2:]) - torch.minimum(a[..., :2], b[..., :2])).unbind(-1)
+    return shared / union - 1 + union / (hull[0] * hull[1]).clamp(min=_TINY)
+
+
+def _shared_and_union(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    # One contiguous tensor per coordinate lets the broadcast operations run vectorised.
+    ax1, ay1, ax2, ay2 = a.movedim(-1, 0).contiguous()
+    bx1, by1, bx2, by2 = b.movedim(-1, 0).contiguous()
+    width = (torch.minimum(ax2, bx2) - torch.maximum(ax1, bx1)).clamp(min=0)
+    height = (torch.minimum(ay2, by2) - torch.maximum(ay1, by1)).clamp(min=0)
+    shared = width * height
+    return shared, ((ax2 - ax1) * (ay2 - ay1) + (bx2 - bx1) * (by2 - by1) - shared).clamp(min=_TINY)

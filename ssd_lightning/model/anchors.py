@@ -1,0 +1,141 @@
+"""The anchor spec, from which the pyramid, the heads and the default boxes are all derived."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from ssd_lightning.boxes import corners
+from ssd_lightning.errors import UserError
+from ssd_lightning.settings import Count, Positive, Size, component, pair
+
+MOST_BOXES = 1_000_000
+
+
+@component
+class Anchors:
+    """Where the default boxes lie and what shapes they have. Sizes are fractions of the image's sides.
+
+    Attributes:
+        grids: Cells per side at each scale, finest first. An entry may be (rows, columns).
+        k: Boxes per cell, for all grids or for each: a square, for even `k` a larger square, then pairs
+            with ratios r and 1/r for r = 2, 3, 4...
+        zoom: A box's size in cells, at most the image. The larger square is sqrt(2) times that.
+        scales: In place of `zoom`, each grid's size. The larger square is the geometric mean of it and the
+            next, so one more may follow the last grid's. An entry may list a size for each of its `k` boxes.
+        ratios: In place of those that `k` gives, each box's width over height: one list, or one for each grid.
+        steps: Each grid's distance between centres, where its cells do not tile the image exactly.
+        border: What becomes of boxes that cross the image's edge.
+    """
+
+    grids: Annotated[Sequence[Size], Field(min_length=1)] = (14, 7, 4)
+    k: Count | Sequence[Count] = 4
+    zoom: Positive = 2.0
+    scales: Sequence[Positive | Sequence[Positive]] | None = None
+    ratios: Sequence[Positive] | Sequence[Sequence[Positive]] | None = None
+    steps: Sequence[Positive] | None = None
+    border: Literal["keep", "clip", "ignore"] = "keep"
+
+    def __post_init__(self) -> None:
+        count = len(self.grids)
+        if any(math.prod(fine) < math.prod(coarse) for fine, coarse in pairwise(self.cells)):
+            raise UserError(f"should list the finest grid first, not {list(self.grids)}.", "grids")
+        lists = {"k": self.ks, "scales": self.scales, "ratios": self._ratios, "steps": self.steps}
+        for key, values in lists.items():
+            if values is not None and len(values) not in (count, count + (key == "scales")):
+                raise UserError(f"should have an entry for each of the {count} grids, not {len(values)}.", key)
+        for key in ("scales", "ratios"):
+            for entry, k in zip(lists[key] or (), self.ks, strict=False):
+                if isinstance(entry, Sequence) and len(entry) != k:
+                    raise UserError(f"lists {len(entry)} boxes for a grid whose k is {k}: make them agree.", key)
+        if (total := sum(self.counts)) > MOST_BOXES:
+            raise UserError(f"and k give {total:,} default boxes: use fewer, at most {MOST_BOXES:,}.", "grids")
+
+    @property
+    def cells(self) -> list[tuple[int, int]]:
+        """(rows, columns) of each grid."""
+        return [pair(grid) for grid in self.grids]
+
+    @property
+    def ks(self) -> list[int]:
+        return [self.k] * len(self.grids) if isinstance(self.k, int) else list(self.k)
+
+    @property
+    def counts(self) -> list[int]:
+        """Default boxes in each grid."""
+        return [rows * columns * k for (rows, columns), k in zip(self.cells, self.ks, strict=True)]
+
+    def boxes(self) -> Tensor:
+        """[A, 4], by grid, row, column and shape: the order of the head's outputs."""
+        grids = []
+        for level, (rows, columns) in enumerate(self.cells):
+            step = (self.steps[level],) * 2 if self.steps else (1 / columns, 1 / rows)
+            cell = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(-1)
+            centre = (cell + 0.5) * torch.tensor(step, dtype=torch.float64)
+            grids.append(corners(*torch.broadcast_tensors(centre[:, None], self.shapes(level))).flatten(0, 1))
+        boxes = torch.cat(grids).float()
+        return boxes.clamp(0, 1) if self.border == "clip" else boxes
+
+    def shapes(self, level: int) -> Tensor:
+        """[k, 2], the widths and heights of one cell's boxes."""
+        k = self.ks[level]
+        pairs = [ratio for r in range(2, 2 + (k - 1) // 2) for ratio in (r, 1 / r)]
+        ratios = self._ratios[level] if self._ratios else [1.0] * (k - len(pairs)) + pairs
+        growth = math.sqrt(2)
+        if self.scales is None:
+            size = (self.zoom / torch.tensor(self.cells[level][::-1]).double()).clamp(max=1).repeat(k, 1)
+        else:
+            scale, following = [*self.scales, None][level : level + 2]
+            size = torch.tensor(scale, dtype=torch.float64).expand(k)[:, None].repeat(1, 2)
+            if isinstance(scale, Sequence):
+                growth = 1
+            elif scale and isinstance(following, float):
+                growth = math.sqrt(following / scale)
+        if k % 2 == 0 and not self._ratios:
+            size[1] *= growth
+        stretch = torch.tensor(ratios, dtype=torch.float64).sqrt()
+        return size * torch.stack([stretch, 1 / stretch], dim=1)
+
+    @property
+    def _ratios(self) -> list[Sequence[float]] | None:
+        if self.ratios is None:
+            return None
+        nested = [entry for entry in self.ratios if isinstance(entry, Sequence)]
+        return nested or [[entry for entry in self.ratios if isinstance(entry, float)]] * len(self.grids)
+
+
+class DefaultBoxes(nn.Module):
+    """A spec's boxes as tensors that follow the model's device, and stay float32 whatever its precision."""
+
+    bits: Tensor
+    usable: Tensor  # [A] bool: false for the boxes that `border=ignore` leaves out of matching, loss and detection
+
+    def __init__(self, spec: Anchors) -> None:
+        super().__init__()
+        self.spec = spec
+        boxes = spec.boxes()
+        inside = ((boxes > -1e-6) & (boxes < 1 + 1e-6)).all(dim=1)
+        usable = inside if spec.border == "ignore" else torch.ones_like(inside)
+        if not usable.any():
+            raise UserError("anchors.border=ignore leaves no default box: use smaller boxes, or keep or clip.")
+        cell = (1 / torch.tensor(spec.cells).flip(-1)).repeat_interleave(torch.tensor(spec.counts), dim=0)
+        # Held as integers, which `module.half()` and its like leave alone.
+        self.register_buffer("bits", torch.cat([boxes, cell], dim=1).view(torch.int32), persistent=False)
+        self.register_buffer("usable", usable, persistent=False)
+
+    def __len__(self) -> int:
+        return len(self.usable)
+
+    @property
+    def boxes(self) -> Tensor:
+        """[A, 4]"""
+        return self.bits.view(torch.float32)[:, :4]
+
+    @property
+    def cell(self) -> Tensor:
+        """[A, 2], the width and height of each box's cell."""
+        return self.bits.view(torch.float32)[:, 4:]

@@ -1,0 +1,136 @@
+"""Backbones turn images into maps. This file has their base class, and the one that wraps any timm model."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import timm
+import torch
+import torch.nn.functional as F
+from timm.data.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from timm.models._features import FeatureGetterNet
+from torch import Tensor, nn
+
+from ssd_lightning.errors import UserError, suggest
+from ssd_lightning.settings import Size, checked, pair
+
+
+class MapShape(NamedTuple):
+    channels: int
+    cells: tuple[int, int]  # rows, columns
+
+
+class Backbone(nn.Module):
+    """Normalises uint8 RGB images of one size and gives `body`'s maps of them, finest first.
+
+    Attributes:
+        maps: The maps' shapes, measured by running the body once.
+        from_hub: Its weights are the published ones for good, so a checkpoint need not hold them.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self,
+        body: nn.Module,
+        size: int | tuple[int, int],
+        frozen: bool,
+        pretrained: bool = False,
+        mean: Sequence[float] = IMAGENET_DEFAULT_MEAN,
+        std: Sequence[float] = IMAGENET_DEFAULT_STD,
+    ) -> None:
+        super().__init__()
+        self.body, self.size, self.frozen, self.from_hub = body, pair(size), frozen, frozen and pretrained
+        self.register_buffer("mean", 255 * torch.tensor(mean).view(1, 3, 1, 1))
+        self.register_buffer("std", 255 * torch.tensor(std).view(1, 3, 1, 1))
+        if frozen:
+            self.requires_grad_(False)
+        try:
+            with torch.no_grad():
+                maps = self.eval()(torch.zeros(1, 3, *self.size))
+        except (RuntimeError, AssertionError) as error:
+            raise UserError(f"data.size={size} does not suit this backbone ({error}): try another size.") from None
+        self.maps = [MapShape(map_.shape[1], (map_.shape[2], map_.shape[3])) for map_ in maps]
+        self.train()
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        return self.body(images.to(self.mean.dtype, copy=True).sub_(self.mean).div_(self.std))
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(mode and not self.frozen)
+
+    def checksum(self) -> str:
+        """Of the weights as float32, whatever their device and memory format."""
+        total = hashlib.sha256()
+        for tensor in self.state_dict().values():
+            total.update(tensor.detach().cpu().float().contiguous().numpy().data)
+        return total.hexdigest()
+
+
+class TimmBackbone(Backbone):
+    """Any timm model that gives feature maps, convolutional or ViT.
+
+    Args:
+        name: timm's name for it.
+        pretrained: Start from the published weights.
+        frozen: Never train it. The variants of a sweep share a frozen backbone.
+        layers: The stages, or a ViT's blocks, to take maps from; timm's choice if unset. Maps of one size are joined.
+        size: The input's size.
+    """
+
+    @checked
+    def __init__(
+        self,
+        name: str = "resnet18.a1_in1k",
+        pretrained: bool = True,
+        frozen: bool = True,
+        layers: Sequence[int] | None = None,
+        *,
+        size: Size = 224,
+    ) -> None:
+        body = _TimmMaps(name, pretrained, layers, pair(size))
+        published = body.model.pretrained_cfg
+        super().__init__(body, size, frozen, pretrained, published["mean"], published["std"])
+
+
+class _TimmMaps(nn.Module):
+    def __init__(self, name: str, pretrained: bool, layers: Sequence[int] | None, size: tuple[int, int]) -> None:
+        super().__init__()
+        options: dict[str, Any] = {"features_only": True} | ({"out_indices": tuple(layers)} if layers else {})
+        with torch.device("meta"):
+            outline = create_timm_model(name, False, **options)
+        self.size = size
+        if outline.pretrained_cfg.get("fixed_input_size"):
+            # A transformer would drop the pixels beyond its last whole patch, and its map would not span the image.
+            stride = max(outline.feature_info.reduction())
+            rows, columns = (max(1, round(side / stride)) * stride for side in size)
+            self.size = options["img_size"] = (rows, columns)
+        self.model = create_timm_model(name, pretrained, **options)
+        if isinstance(self.model, FeatureGetterNet):
+            self.model.norm = True  # a transformer's raw tokens have no fixed scale
+        self.channels_last = getattr(self.model, "output_fmt", None) == "NHWC"
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        if images.shape[2:] != self.size:
+            images = F.interpolate(images, self.size, mode="bilinear")
+        by_size: dict[torch.Size, list[Tensor]] = {}
+        for map_ in self.model(images):
+            map_ = map_.permute(0, 3, 1, 2) if self.channels_last else map_
+            by_size.setdefault(map_.shape[2:], []).append(map_)
+        return [torch.cat(maps, dim=1) if len(maps) > 1 else maps[0] for maps in by_size.values()]
+
+
+def create_timm_model(name: str, pretrained: bool, **options: Any) -> Any:
+    if ":" not in name and not timm.is_model(name):
+        raise UserError(f"{name!r} is not a timm model: {suggest(name.split('.')[0], timm.list_models())}", "name")
+    try:
+        return timm.create_model(name, pretrained=pretrained, **options)
+    except OSError as error:
+        raise UserError(
+            f"The weights of backbone.name={name} cannot be fetched ({type(error).__name__}): "
+            "check the connection to huggingface.co, or set backbone.pretrained=false."
+        ) from None
+    except (RuntimeError, AssertionError, IndexError, TypeError) as error:
+        remedy = "choose another model, size or layers"
+        raise UserError(f"{name!r} cannot be built as a backbone ({error}): {remedy}.", "name") from None

@@ -1,0 +1,135 @@
+"""The choices of the `head` group."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Literal
+
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor, nn
+from torchvision.ops import Conv2dNormActivation
+
+from ssd_lightning.model.backbone import MapShape
+from ssd_lightning.model.pyramid import Cells, HeadDesign, approach
+from ssd_lightning.settings import BelowOne, Count, component
+
+Widths = Annotated[Sequence[Annotated[int, Field(ge=2)]], Field(min_length=1)]
+
+
+@component
+class PlainHead(HeadDesign):
+    """The paper's: a 1x1 and a 3x3 convolution make each extra map, and one convolution predicts.
+
+    Attributes:
+        channels: Of each extra map; the last repeats.
+        batch_norm: Normalise the extra layers.
+        unpadded: Go from 5 cells to 3, and from 3 to 1, by leaving out the padding and not by striding.
+        kernel: Of the predicting convolutions.
+    """
+
+    channels: Widths = (512, 256)
+    batch_norm: bool = False
+    unpadded: bool = True
+    kernel: Literal[1, 3, 5] = 3
+
+    def derive(self, source: MapShape, cells: Cells, depth: int) -> tuple[nn.Module, int]:
+        width = self.channels[min(depth, len(self.channels) - 1)]
+        conv = partial(Conv2dNormActivation, norm_layer=nn.BatchNorm2d if self.batch_norm else None)
+        (resize, stride), padding = approach(source.cells, cells), 1
+        if self.unpadded and set(zip(source.cells, cells, strict=True)) <= {(5, 3), (3, 1)}:
+            resize, stride, padding = nn.Identity(), 1, 0
+        layers = resize, conv(source.channels, width // 2, 1), conv(width // 2, width, 3, stride, padding)
+        return _xavier(nn.Sequential(*layers)), width
+
+    def predictor(self, channels: int, outputs: int) -> nn.Module:
+        return _xavier(nn.Conv2d(channels, outputs, self.kernel, padding=self.kernel // 2))
+
+
+@component
+class DepthwiseHead(HeadDesign):
+    """SSDLite's: every 3x3 convolution is depthwise. `channels` are those of each extra map; the last repeats."""
+
+    channels: Widths = (512, 256, 256, 128)
+
+    def derive(self, source: MapShape, cells: Cells, depth: int) -> tuple[nn.Module, int]:
+        width = self.channels[min(depth, len(self.channels) - 1)]
+        half, (resize, stride) = width // 2, approach(source.cells, cells)
+        layers = _lite(source.channels, half, 1), _lite(half, half, 3, stride, groups=half), _lite(half, width, 1)
+        return nn.Sequential(resize, *layers), width
+
+    def predictor(self, channels: int, outputs: int) -> nn.Module:
+        return nn.Sequential(_lite(channels, channels, 3, groups=channels), nn.Conv2d(channels, outputs, 1))
+
+
+@component
+class TutorialHead(HeadDesign):
+    """The tutorial's: blocks of convolution, ReLU, BatchNorm and dropout, one on the backbone and one per map."""
+
+    channels: Count = 256
+    input_dropout: BelowOne = 0.25
+    dropout: BelowOne = 0.1
+
+    def tap(self, channels: int) -> tuple[nn.Module, int]:
+        return nn.Sequential(nn.ReLU(), nn.Dropout(self.input_dropout), self._block(channels, 1)), self.channels
+
+    def derive(self, source: MapShape, cells: Cells, depth: int) -> tuple[nn.Module, int]:
+        resize, stride = approach(source.cells, cells)
+        return nn.Sequential(resize, self._block(source.channels, stride)), self.channels
+
+    def predictor(self, channels: int, outputs: int) -> nn.Module:
+        return nn.Conv2d(channels, outputs, 3, padding=1)
+
+    def _block(self, channels: int, stride: int) -> nn.Module:
+        conv = nn.Conv2d(channels, self.channels, 3, stride, padding=1)
+        return nn.Sequential(conv, nn.ReLU(), nn.BatchNorm2d(self.channels), nn.Dropout(self.dropout))
+
+
+@component
+class FusedHead(HeadDesign):
+    """Narrow maps of one width, each with the coarser ones added, so that fine grids see the deepest features.
+
+    `dropout` drops whole channels of the backbone's maps.
+    """
+
+    channels: Count = 128
+    dropout: BelowOne = 0.1
+
+    def tap(self, channels: int) -> tuple[nn.Module, int]:
+        project = Conv2dNormActivation(channels, self.channels, 1)
+        return nn.Sequential(nn.Dropout2d(self.dropout), project), self.channels
+
+    def derive(self, source: MapShape, cells: Cells, depth: int) -> tuple[nn.Module, int]:
+        resize, stride = approach(source.cells, cells)
+        return nn.Sequential(resize, Conv2dNormActivation(self.channels, self.channels, 3, stride)), self.channels
+
+    def neck(self, channels: Sequence[int]) -> nn.Module:
+        return _TopDown(channels)
+
+    def predictor(self, channels: int, outputs: int) -> nn.Module:
+        return nn.Conv2d(channels, outputs, 3, padding=1)
+
+
+class _TopDown(nn.Module):
+    def __init__(self, channels: Sequence[int]) -> None:
+        super().__init__()
+        self.blend = nn.ModuleList(Conv2dNormActivation(width, width, 3) for width in channels)
+
+    def forward(self, maps: list[Tensor]) -> list[Tensor]:
+        fused = [maps[-1]]
+        for map_ in reversed(maps[:-1]):
+            fused.insert(0, map_ + F.interpolate(fused[0], map_.shape[2:], mode="nearest-exact"))
+        return [blend(map_) for blend, map_ in zip(self.blend, fused, strict=True)]
+
+
+_lite = partial(
+    Conv2dNormActivation, norm_layer=partial(nn.BatchNorm2d, eps=1e-3, momentum=0.03), activation_layer=nn.ReLU6
+)
+
+
+def _xavier(module: nn.Module) -> nn.Module:
+    for layer in module.modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.xavier_uniform_(layer.weight)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+    return module

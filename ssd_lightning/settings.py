@@ -1,0 +1,58 @@
+"""Constructors are the schema: their annotations say what each setting may be."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar, cast, dataclass_transform
+
+from pydantic import ConfigDict, Field, ValidationError, validate_call
+
+from ssd_lightning.errors import UserError
+
+Count = Annotated[int, Field(gt=0)]
+Whole = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Size = Count | tuple[Count, Count]
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+
+_RULES = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+def checked(function: F) -> F:
+    """Check and convert the arguments by their annotations. A bad one raises a `UserError` that names it."""
+    validated = validate_call(config=_RULES)(function)
+    names = list(inspect.signature(function).parameters)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return validated(*args, **kwargs)
+        except ValidationError as error:
+            # A union reports a failure for each of its types. The one that got furthest says the most.
+            problem = min(error.errors(), key=lambda found: (found["type"].endswith("_type"), -len(found["loc"])))
+            where = problem["loc"][0]
+            key = names[where] if isinstance(where, int) else where
+            start, _, rule = problem["msg"].partition(" should ")
+            text = f"should {rule.split(', unable')[0]}, not {problem['input']!r}." if rule else f"is wrong: {start}."
+            raise UserError(text, key) from None
+
+    return cast(F, call)
+
+
+@dataclass_transform(frozen_default=True)
+def component(cls: type[T]) -> type[T]:
+    """A frozen dataclass whose fields are checked settings."""
+    cls = dataclass(frozen=True)(cls)
+    cls.__init__ = checked(cls.__init__)  # type: ignore[method-assign]
+    return cls
+
+
+def pair(size: int | tuple[int, int]) -> tuple[int, int]:
+    """(height, width) from one number or two."""
+    return (size, size) if isinstance(size, int) else size

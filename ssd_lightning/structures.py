@@ -1,0 +1,66 @@
+"""What flows between data, model and metrics.
+
+Shapes, here and everywhere: `B` images, `A` default boxes, `C` classes, `G` objects and `D` detections.
+The objects of a batch are packed, image after image, and not padded: one crowded image would make every
+other image pay for its padding.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Targets:
+    """The labelled objects of a batch of images."""
+
+    boxes: Tensor  # [G, 4], in the units of `sizes`
+    labels: Tensor  # [G], from 0 to C - 1
+    image: Tensor  # [G], the object's image in this batch, ascending
+    difficult: Tensor  # [G] bool
+    crowd: Tensor  # [G] bool
+    area: Tensor  # [G], in square pixels of the original image, for COCO's size ranges
+    ids: Tensor  # [B], each image's number in its split
+    sizes: Tensor  # [B, 2], width and height
+    most: int  # no image has more objects; a plain number, so that reading it never waits for the device
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def normalized(self) -> "Targets":
+        """With boxes as float32 fractions of their image, as the model sees them."""
+        boxes = self.boxes / self.sizes.repeat(1, 2)[self.image]
+        return replace(self, boxes=boxes.float(), sizes=torch.ones_like(self.sizes))
+
+    def learnable(self) -> "Targets":
+        """Without difficult objects and crowd regions."""
+        keep = ~(self.difficult | self.crowd)
+        names = ("boxes", "labels", "image", "difficult", "crowd", "area")
+        return replace(self, **{name: getattr(self, name)[keep] for name in names})
+
+
+@dataclass
+class Detections:
+    """What a detector found in a batch of images."""
+
+    boxes: Tensor  # [D, 4]
+    scores: Tensor  # [D]
+    labels: Tensor  # [D]
+    image: Tensor  # [D], the detection's image in this batch, ascending
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Detections":
+        return Detections(self.boxes[rows], self.scores[rows], self.labels[rows], self.image[rows])
+
+    def scaled(self, sizes: Tensor) -> "Detections":
+        """From fractions of the image to pixels, given each image's width and height, [B, 2]."""
+        return replace(self, boxes=self.boxes * sizes.repeat(1, 2)[self.image])
+
+
+class Batch(NamedTuple):
+    images: Tensor  # [B, 3, height, width], RGB, uint8
+    targets: Targets
