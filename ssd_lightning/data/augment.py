@@ -1,0 +1,94 @@
+"""The albumentations pipeline: one warp straight to the input size, then any transforms on the small image."""
+
+import random
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import albumentations as A
+import cv2
+import numpy as np
+
+from ssd_lightning.data.geometry import MinIoUCrop, Step, View, ZoomOut
+from ssd_lightning.errors import UserError
+from ssd_lightning.settings import checked
+
+_FILL = (124, 116, 104)  # ImageNet's mean colour
+
+
+class Augment:
+    """What happens to a training image. Both arguments apply in order; their names are for overrides.
+
+    Args:
+        geometry: Steps that are sampled on the boxes and composed into the warp.
+        transforms: Any albumentations transforms, to follow it. Images stay uint8: the backbone normalises them.
+    """
+
+    @checked
+    def __init__(
+        self,
+        geometry: Mapping[str, Step] | None = None,
+        transforms: Mapping[str, A.BasicTransform | A.BaseCompose] | None = None,
+    ) -> None:
+        self.geometry, self.transforms = list((geometry or {}).values()), list((transforms or {}).values())
+        kinds = [type(step) for step in self.geometry]
+        if MinIoUCrop in kinds and ZoomOut in kinds[kinds.index(MinIoUCrop) :]:
+            raise UserError("zooms out after a crop, which would show unlabelled objects: zoom out first.", "geometry")
+
+
+class Pipeline:
+    """An `Augment` for one input size, (height, width)."""
+
+    def __init__(self, augment: Augment, size: tuple[int, int]) -> None:
+        self.size = size
+        boxes = A.BboxParams("albumentations", check_each_transform=False)
+        self.compose = A.Compose([Warp(size, augment.geometry), *augment.transforms], boxes, is_check_shapes=False)
+
+    def __call__(self, image: np.ndarray, boxes: np.ndarray, seed: Sequence[int]) -> tuple[np.ndarray, ...]:
+        """The image, the boxes that remain, and the row that each of them had. Boxes are in pixels."""
+        rng = np.random.default_rng(seed)
+        # albumentations has generators of its own, which no global seed reaches.
+        self.compose.set_random_state(rng, random.Random(int(rng.integers(2**63))))
+        rows = np.column_stack([boxes / (image.shape[1::-1] * 2), np.arange(len(boxes))])
+        result = self.compose(image=image, bboxes=rows.astype(np.float32))
+        image, rows = result["image"], result["bboxes"].reshape(-1, 5)
+        if not isinstance(image, np.ndarray) or image.dtype != np.uint8:
+            raise UserError("augment.transforms must leave uint8 arrays: remove Normalize, ToFloat and ToTensor.")
+        if image.shape[:2] != self.size:
+            image = resize(image, self.size)
+        return image, rows[:, :4] * (self.size[::-1] * 2), rows[:, 4].astype(int)
+
+
+class Warp(A.DualTransform):
+    """Samples geometric steps on the boxes, and then moves the pixels once."""
+
+    def __init__(self, size: tuple[int, int], steps: Sequence[Step]) -> None:
+        super().__init__(p=1.0)
+        self.size, self.steps = size, steps
+
+    def get_params_dependent_on_data(self, params: dict[str, Any], data: dict[str, Any]) -> dict[str, Any]:
+        source, target = np.array(params["shape"][1::-1], dtype=float), np.array(self.size[::-1], dtype=float)
+        view = View(np.eye(3), source, data["bboxes"].reshape(-1, 5) * (*source, *source, 1))
+        for step in self.steps:
+            view = step(view, self.random_generator)
+        return {"view": view.moved(np.diag(target / view.size), np.zeros(2), target)}
+
+    def apply(self, img: np.ndarray, view: View, **params: Any) -> np.ndarray:
+        return _warp(img, view.matrix, self.size)
+
+    def apply_to_bboxes(self, bboxes: np.ndarray, view: View, **params: Any) -> np.ndarray:
+        boxes = view.boxes[(view.boxes[:, 2:4] - view.boxes[:, :2] > 1e-2).all(axis=1)]
+        return (boxes / (*view.size, *view.size, 1)).astype(np.float32)
+
+
+def resize(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Squash to (height, width), with the same filtering that training images get."""
+    return _warp(image, np.diag([size[1] / image.shape[1], size[0] / image.shape[0], 1]), size)
+
+
+def _warp(image: np.ndarray, matrix: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    linear, shift = matrix[:2, :2], matrix[:2, 2]
+    # Bilinear sampling skips pixels when it shrinks by more than half, so halve by averaging until it does not.
+    while np.linalg.norm(linear, axis=0).max() < 0.5 and min(image.shape[:2]) > 1:
+        image, linear = cv2.resize(image, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA), linear * 2
+    shift = shift + linear.sum(axis=1) / 2 - 0.5  # OpenCV's coordinates are those of pixels' centres
+    return cv2.warpAffine(image, np.column_stack([linear, shift]), size[::-1], borderValue=_FILL)

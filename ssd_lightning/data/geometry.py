@@ -1,0 +1,111 @@
+"""Geometric augmentation, sampled on the boxes alone. The steps compose into one affine map, and no pixel moves."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Protocol, runtime_checkable
+
+import numpy as np
+from pydantic import Field
+
+from ssd_lightning.settings import Count, Fraction, NonNegative, component
+
+
+@dataclass(frozen=True)
+class View:
+    """A window on an image, in pixels."""
+
+    matrix: np.ndarray  # [3, 3], from the image's coordinates to the window's
+    size: np.ndarray  # width, height
+    boxes: np.ndarray  # [G, 4 or more], in the window; further columns are carried along
+
+    def moved(self, linear: np.ndarray, shift: np.ndarray, size: np.ndarray) -> "View":
+        """The window of `size` that shows each point p of this one at `linear @ p + shift`."""
+        step = np.eye(3)
+        step[:2, :2], step[:2, 2] = linear, shift
+        centre = (self.boxes[:, :2] + self.boxes[:, 2:4]) / 2 @ linear.T + shift
+        half = (self.boxes[:, 2:4] - self.boxes[:, :2]) / 2 @ np.abs(linear).T
+        boxes = np.concatenate([(centre - half).clip(0, size), (centre + half).clip(0, size), self.boxes[:, 4:]], 1)
+        return View(step @ self.matrix, size, boxes)
+
+
+@runtime_checkable
+class Step(Protocol):
+    def __call__(self, view: View, rng: np.random.Generator) -> View: ...
+
+
+@component
+class Flip:
+    """Left to right."""
+
+    p: Fraction = 0.5
+
+    def __call__(self, view: View, rng: np.random.Generator) -> View:
+        if rng.random() >= self.p:
+            return view
+        return view.moved(np.diag([-1.0, 1.0]), view.size * (1, 0), view.size)
+
+
+@component
+class Rotate:
+    """About the centre, by up to `degrees` either way. A box becomes the one around its turned corners."""
+
+    degrees: NonNegative = 3.0
+    p: Fraction = 0.5
+
+    def __call__(self, view: View, rng: np.random.Generator) -> View:
+        if rng.random() >= self.p:
+            return view
+        angle = math.radians(rng.uniform(-self.degrees, self.degrees))
+        turn = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
+        return view.moved(turn, (view.size - turn @ view.size) / 2, view.size)
+
+
+@component
+class ZoomOut:
+    """Places the image anywhere on a canvas up to `limit` times as wide and high."""
+
+    limit: Annotated[float, Field(ge=1)] = 4.0
+    p: Fraction = 0.5
+
+    def __call__(self, view: View, rng: np.random.Generator) -> View:
+        if rng.random() >= self.p:
+            return view
+        size = view.size * rng.uniform(1, self.limit)
+        return view.moved(np.eye(2), (size - view.size) * rng.random(2), size)
+
+
+@component
+class MinIoUCrop:
+    """The paper's crop: it overlaps some object by at least an IoU drawn from `ious`, and keeps boxes by their centre.
+
+    Attributes:
+        ious: A `None` among them stands for no crop.
+        smallest: The least share of each side that a crop keeps. Its shape stays between 1:2 and 2:1.
+        trials: The view stays whole if this many crops all fail.
+    """
+
+    ious: Annotated[Sequence[Fraction | None], Field(min_length=1)] = (None, 0.0, 0.1, 0.3, 0.5, 0.7, 0.9)
+    smallest: Annotated[float, Field(gt=0, le=1)] = 0.3
+    trials: Count = 50
+
+    def __call__(self, view: View, rng: np.random.Generator) -> View:
+        least = self.ious[int(rng.integers(len(self.ious)))]
+        if least is None or not len(view.boxes):
+            return view
+        share = rng.uniform(self.smallest, 1, (self.trials, 1, 2))
+        size = share * view.size
+        start = rng.random(size.shape) * (view.size - size)
+        low, high = view.boxes[:, :2], view.boxes[:, 2:4]
+        centre = (low + high) / 2
+        inside = ((start < centre) & (centre < start + size)).all(axis=2)  # [trials, G]
+        shared = (np.minimum(high, start + size) - np.maximum(low, start)).clip(0).prod(axis=2)
+        overlap = shared / ((high - low).prod(axis=1) + size.prod(axis=2) - shared)
+        shapely = share.max(axis=2) <= 2 * share.min(axis=2)
+        good = (inside & (overlap >= least) & shapely).any(axis=1)
+        if not good.any():
+            return view
+        first = good.argmax()
+        return View(view.matrix, view.size, view.boxes[inside[first]]).moved(
+            np.eye(2), -start[first, 0], size[first, 0]
+        )
