@@ -1,0 +1,25 @@
+"""The precision and memory format that suit a machine."""
+
+import torch
+
+
+def best_accelerator() -> str:
+    return "cuda" if torch.cuda.device_count() else "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def best_precision(accelerator: str) -> str:
+    """bfloat16 where the hardware has instructions for it: emulated, it is slower than float32.
+
+    Never float16, whose loss scaler would keep a sweep's variants from training together.
+    """
+    if accelerator == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = accelerator == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return "bf16-mixed" if native else "32-true"
+
+
+def best_memory_format(accelerator: str, precision: str) -> torch.memory_format:
+    """channels_last pays on a CPU, and on a GPU's tensor cores."""
+    pays = accelerator == "cpu" or (accelerator == "cuda" and precision.endswith("mixed"))
+    return torch.channels_last if pays else torch.contiguous_format

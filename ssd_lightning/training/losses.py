@@ -1,0 +1,136 @@
+"""The choices of the `loss` group."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchvision.ops import sigmoid_focal_loss
+
+from ssd_lightning.boxes import generalized_iou, iou
+from ssd_lightning.model import Predictions
+from ssd_lightning.settings import Fraction, NonNegative, Positive, component
+from ssd_lightning.training.match import Match
+
+BoxLoss = Literal["l1", "smooth_l1", "giou"]
+
+
+class LossTerms(NamedTuple):
+    """Each is [B]. Any set of images has the loss sum(classes + boxes) / max(1, sum(weight))."""
+
+    classes: Tensor
+    boxes: Tensor
+    weight: Tensor
+
+
+@component
+class Loss(ABC):
+    """Attributes:
+    box: The loss on the positives' boxes. The L1 losses are on the coder's error, GIoU on the decoded box.
+    box_weight: Its factor.
+    bias: Where the classes' logits start.
+    background: Whether the head has a background column and a softmax, and not a sigmoid for each class.
+    """
+
+    box: BoxLoss = "smooth_l1"
+    box_weight: NonNegative = 1.0
+    bias: float = 0.0
+    background: ClassVar[bool] = False
+
+    @abstractmethod
+    def __call__(self, predictions: Predictions, match: Match) -> LossTerms: ...
+
+    def box_loss(self, predictions: Predictions, match: Match, weight: Tensor) -> Tensor:
+        """[B], summed over the default boxes, each by its `weight`."""
+        if self.box == "giou":
+            each = 1 - generalized_iou(predictions.boxes, match.boxes)
+        else:
+            error = predictions.coder.error(predictions.offsets, match.boxes, predictions.anchors)
+            beta = 1.0 if self.box == "smooth_l1" else 0.0
+            each = F.smooth_l1_loss(error, torch.zeros_like(error), reduction="none", beta=beta).sum(dim=2)
+        return self.box_weight * (each * weight).sum(dim=1)
+
+
+@component
+class MultiBoxLoss(Loss):
+    """The paper's: softmax cross-entropy on the positives and on the hardest `negatives` for each, per positive.
+
+    An image with no objects gives negatives as if it had one.
+    """
+
+    negatives: Positive = 3.0
+    background: ClassVar[bool] = True
+
+    def __call__(self, predictions: Predictions, match: Match) -> LossTerms:
+        each = -predictions.logits.log_softmax(dim=2).gather(2, match.labels[..., None] + 1)[..., 0]
+        positives = match.positive.sum(dim=1)
+        negative = _counted(predictions, match) & ~match.positive
+        order = each.detach().where(negative, -1).argsort(dim=1, descending=True)
+        wanted = torch.arange(each.shape[1], device=each.device) < self.negatives * positives.clamp(min=1)[:, None]
+        hard = torch.zeros_like(negative).scatter_(1, order, wanted) & negative
+        classes = (each * (match.positive | hard)).sum(dim=1)
+        return LossTerms(classes, self.box_loss(predictions, match, match.positive), positives.float())
+
+
+@component
+class BCELoss(Loss):
+    """The tutorial's, per image: binary cross-entropy summed and divided by C, plus the positives' mean box loss."""
+
+    box: BoxLoss = "l1"
+    bias: float = -3.0
+
+    def __call__(self, predictions: Predictions, match: Match) -> LossTerms:
+        each = F.binary_cross_entropy_with_logits(predictions.logits, _one_hot(predictions, match), reduction="none")
+        classes = (each.mean(dim=2) * _counted(predictions, match)).sum(dim=1)
+        terms = match.positive.sum(dim=1).clamp(min=1) * (1 if self.box == "giou" else 4)
+        return LossTerms(classes, self.box_loss(predictions, match, match.positive) / terms, torch.ones_like(classes))
+
+
+@component
+class FocalLoss(Loss):
+    """Focal loss (Lin et al., 2017) on every default box, per positive."""
+
+    bias: float = -4.6
+    alpha: Fraction = 0.25
+    gamma: NonNegative = 2.0
+
+    def __call__(self, predictions: Predictions, match: Match) -> LossTerms:
+        each = sigmoid_focal_loss(predictions.logits, _one_hot(predictions, match), self.alpha, self.gamma)
+        classes = (each.sum(dim=2) * _counted(predictions, match)).sum(dim=1)
+        return LossTerms(classes, self.box_loss(predictions, match, match.positive), match.positive.sum(dim=1).float())
+
+
+@component
+class QualityFocalLoss(Loss):
+    """Quality focal loss (Li et al., 2020): a positive's score should be its box's IoU.
+
+    Where the matcher gives a quality, that takes the IoU's place and also weighs the positive.
+    """
+
+    box: BoxLoss = "giou"
+    box_weight: NonNegative = 2.0
+    bias: float = -4.6
+    beta: Positive = 2.0
+
+    def __call__(self, predictions: Predictions, match: Match) -> LossTerms:
+        if match.quality is None:
+            quality, weight = iou(predictions.boxes.detach(), match.boxes), match.positive.float()
+        else:
+            quality = weight = match.quality
+        wanted = _one_hot(predictions, match) * quality[..., None]
+        each = F.binary_cross_entropy_with_logits(predictions.logits, wanted, reduction="none")
+        each = each * (predictions.logits.sigmoid() - wanted).abs().clamp(min=1e-12) ** self.beta
+        classes = (each.sum(dim=2) * _counted(predictions, match)).sum(dim=1)
+        return LossTerms(classes, self.box_loss(predictions, match, weight), weight.sum(dim=1))
+
+
+def _counted(predictions: Predictions, match: Match) -> Tensor:
+    """Whether a default box takes part in the class loss."""
+    usable = predictions.anchors.usable
+    return usable if match.ignored is None else usable & (match.positive | ~match.ignored)
+
+
+def _one_hot(predictions: Predictions, match: Match) -> Tensor:
+    index, value = match.labels.clamp(min=0)[..., None], match.positive[..., None].float()
+    return torch.zeros_like(predictions.logits).scatter_(2, index, value)

@@ -1,0 +1,74 @@
+"""What a matcher gives, and the step that all matchers share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from ssd_lightning.model import DefaultBoxes, Predictions
+from ssd_lightning.structures import Targets
+
+_PAIRS_AT_ONCE = 2**20  # of objects and default boxes: bounds the memory that crowded images take
+
+
+@dataclass
+class Match:
+    """What each default box of each image is to learn. All are [B, A]."""
+
+    targets: Targets
+    index: Tensor  # its object's row in `targets`, or -1 for none
+    ignored: Tensor | None = None  # where a box with no object is no negative either
+    quality: Tensor | None = None  # the score that a positive should get, if the matcher has a view on it
+
+    @cached_property
+    def positive(self) -> Tensor:
+        return self.index >= 0
+
+    @cached_property
+    def labels(self) -> Tensor:
+        """-1 where there is no object."""
+        return torch.cat([self.targets.labels, self.targets.labels.new_full((1,), -1)])[self.index]
+
+    @cached_property
+    def boxes(self) -> Tensor:
+        """[B, A, 4]. Where there is no object it is the whole image, which keeps the arithmetic finite."""
+        whole = self.targets.boxes.new_ones(1, 4)
+        whole[:, :2] = 0
+        return torch.cat([self.targets.boxes, whole])[self.index]
+
+
+@runtime_checkable
+class Matcher(Protocol):
+    def __call__(self, anchors: DefaultBoxes, targets: Targets, predictions: Predictions) -> Match:
+        """Called without gradients, with boxes in fractions of the image."""
+
+
+def strongest_claims(
+    claim: Callable[[slice], Tensor], anchors: DefaultBoxes, targets: Targets
+) -> tuple[Tensor, Tensor]:
+    """Gives each default box to the object of its image that claims it most strongly; the first, in a tie.
+
+    Args:
+        claim: For some rows of `targets`, how strongly each claims each box, [rows, A]. -1 is no claim.
+
+    Returns:
+        The winning claims and the winners' rows, each [B, A], with -1 where nobody claims a box.
+    """
+    objects = len(targets.labels)
+    strongest = anchors.boxes.new_full((len(targets), len(anchors)), -1)
+    winner = torch.full_like(strongest, -1)
+    step = max(1, _PAIRS_AT_ONCE // len(anchors))
+    for start in range(0, objects, step):
+        rows = slice(start, min(start + step, objects))
+        claims, image = claim(rows).where(anchors.usable, -1), targets.image[rows]
+        into = image[:, None].expand_as(claims)
+        before, strongest = strongest, strongest.scatter_reduce(0, into, claims, "amax")
+        row = torch.arange(rows.start, rows.stop, device=claims.device, dtype=claims.dtype)[:, None]
+        first = torch.full_like(winner, objects).scatter_reduce_(
+            0, into, row.where(claims == strongest[image], objects), "amin"
+        )
+        winner = first.where(strongest > before, winner)
+    return strongest, winner.long()

@@ -1,0 +1,57 @@
+"""The choices of the `optimizer` group."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ssd_lightning.settings import BelowOne, NonNegative, Positive, component
+
+Groups = list[dict[str, Any]]
+
+
+@component
+class Optimizer(ABC):
+    """The members of a group share one optimizer, in which each has its own `lr` and `weight_decay`."""
+
+    lr: Positive = 1e-3
+    weight_decay: NonNegative = 0.0
+
+    @abstractmethod
+    def build(self, groups: Groups, fused: bool) -> torch.optim.Optimizer: ...
+
+    def groups(self, parameters: Iterable[nn.Parameter]) -> Groups:
+        """One member's parameter groups. Biases and normalisation scales do not decay."""
+        parameters = list(parameters)
+        return [
+            {"params": [p for p in parameters if p.ndim > 1], "lr": self.lr, "weight_decay": self.weight_decay},
+            {"params": [p for p in parameters if p.ndim <= 1], "lr": self.lr, "weight_decay": 0.0},
+        ]
+
+
+@component
+class SGD(Optimizer):
+    weight_decay: NonNegative = 5e-4
+    momentum: BelowOne = 0.9
+
+    def build(self, groups: Groups, fused: bool) -> torch.optim.Optimizer:
+        return torch.optim.SGD(groups, momentum=self.momentum)
+
+
+@component
+class Adam(Optimizer):
+    lr: Positive = 3e-3
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
+
+    def build(self, groups: Groups, fused: bool) -> torch.optim.Optimizer:
+        return torch.optim.Adam(groups, betas=self.betas, fused=fused)
+
+
+@component
+class AdamW(Adam):
+    weight_decay: NonNegative = 0.05
+
+    def build(self, groups: Groups, fused: bool) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(groups, betas=self.betas, fused=fused)

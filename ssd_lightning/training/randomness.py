@@ -1,0 +1,21 @@
+"""Random streams that do not depend on what else is running."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+_CPU = torch.device("cpu")
+
+
+@contextmanager
+def own_stream(*keys: int, device: torch.device = _CPU) -> Iterator[None]:
+    """Inside, torch's random numbers depend on `keys` alone. Outside, they go on as if nothing was drawn."""
+    seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
+    others = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(others, device_type=device.type if others else "cuda"):
+        torch.default_generator.manual_seed(seed)
+        if others:
+            torch.get_device_module(device).manual_seed(seed)
+        yield
