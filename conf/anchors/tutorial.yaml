@@ -1,0 +1,7 @@
+# 16 boxes, each its cell.
+defaults:
+  - default
+
+grids: [4]
+k: 1
+zoom: 1.0

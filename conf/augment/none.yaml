@@ -1,0 +1,1 @@
+_target_: ssd_lightning.data.Augment

@@ -1,0 +1,4 @@
+defaults:
+  - timm
+
+name: resnet34.a1_in1k

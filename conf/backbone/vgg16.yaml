@@ -1,0 +1,4 @@
+_target_: ssd_lightning.model.SSDVGG16
+name: vgg16.tv_in1k
+pretrained: true
+frozen: false

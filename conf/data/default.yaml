@@ -1,0 +1,11 @@
+_target_: ssd_lightning.data.DetectionDataModule
+root: null # a generated set of shapes
+images: null
+train: train
+val: val
+test: test
+holdout: null # a fifth of the training images, and at most 500
+seed: 0
+size: 224
+batch_size: 16
+workers: null

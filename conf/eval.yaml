@@ -1,0 +1,18 @@
+defaults:
+  - _self_
+  - override hydra/sweeper: grid
+  - override hydra/launcher: local
+
+checkpoint: null
+detections: null
+split: val
+trust: false
+
+# These, and nms, start from the checkpoint's config.
+data:
+  _target_: ssd_lightning.data.DetectionDataModule
+trainer:
+  _target_: pytorch_lightning.Trainer
+
+out: null # a new dated folder under outputs/
+dry_run: false

@@ -1,0 +1,3 @@
+_target_: ssd_lightning.model.FusedHead
+channels: 128
+dropout: 0.1

@@ -1,0 +1,7 @@
+_target_: ssd_lightning.runs.wandb_logger.WandbLogger
+project: null # WANDB_PROJECT, or else ssd_lightning
+entity: null
+group: null # the name of the sweep's folder
+tags: []
+offline: false # with no login it is offline anyway
+patience: 30

@@ -1,0 +1,2 @@
+_target_: ssd_lightning.training.ATSSMatcher
+cells: 9

@@ -1,0 +1,3 @@
+_target_: ssd_lightning.training.SSDMatcher
+threshold: 0.5
+ignore_above: null

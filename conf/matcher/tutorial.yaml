@@ -1,0 +1,4 @@
+defaults:
+  - ssd
+
+threshold: 0.4

@@ -1,0 +1,5 @@
+# For a backbone that is trained too.
+defaults:
+  - adamw
+
+lr: 0.001

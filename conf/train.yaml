@@ -1,0 +1,45 @@
+defaults:
+  - data: default
+  - augment: ssd
+  - backbone: timm
+  - head: fused
+  - anchors: default
+  - matcher: ssd
+  - coder: ssd
+  - loss: multibox
+  - optimizer: adamw
+  - schedule: cosine
+  - logger: wandb
+  - _self_
+  - experiment: null
+  - override hydra/sweeper: grid
+  - override hydra/launcher: local
+
+ema: null # the decay of a moving average of the weights, such as 0.999
+
+nms: # never changes the weights: the best epoch is chosen under these defaults
+  _target_: ssd_lightning.model.NMS
+  iou: 0.45
+  score: 0.01
+  candidates: 3000
+  top: 200
+
+monitor: null # val/voc07_map on VOC, val/map on COCO
+
+trainer: # takes any argument of Lightning's Trainer
+  _target_: pytorch_lightning.Trainer
+  max_epochs: 20
+  max_steps: -1
+  accelerator: auto
+  devices: 1 # for each training; a sweep spreads its trainings over all the GPUs
+  num_nodes: 1
+  precision: auto
+  gradient_clip_val: 10.0
+  accumulate_grad_batches: 1
+  check_val_every_n_epoch: 1
+  sync_batchnorm: false
+  num_sanity_val_steps: 0
+
+seed: 0
+out: null # a new dated folder under outputs/
+dry_run: false

@@ -1,0 +1,1 @@
+"""The `ssd` command. Only this package knows about Hydra."""

@@ -1,0 +1,115 @@
+"""Hydra's side of a command: from typed arguments to resolved configs."""
+
+import argparse
+import copy
+import re
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import Any, cast
+
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from ssd_lightning.cli.overrides import for_hydra, quoted
+from ssd_lightning.errors import UserError, suggest
+from ssd_lightning.runs.config import Config, without
+
+# Run folders are ours to make and fill, after the checks.
+_QUIET = (
+    *("hydra.run.dir=.", "hydra.sweep.dir=${out}", "hydra.sweep.subdir=.", "hydra.output_subdir=null"),
+    *("hydra.job.chdir=false", "hydra/job_logging=none", "hydra/hydra_logging=none"),
+)
+
+
+class Composer:
+    """Attributes:
+    master: The config without the swept keys, and with Hydra's own.
+    sweeping: Whether this is a multirun.
+    """
+
+    def __init__(self, command: str, options: argparse.Namespace) -> None:
+        search_path = create_config_search_path("pkg://ssd_lightning.conf")
+        if options.config_dir:
+            if not Path(options.config_dir).is_dir():
+                raise UserError(
+                    f"--config-dir {options.config_dir} is not a folder: name the one with your YAML files."
+                )
+            search_path.append("command-line", f"file://{Path(options.config_dir).resolve()}")
+        GlobalHydra.instance().clear()
+        self.hydra = Hydra.create_main_hydra2("ssd", search_path)
+        self.name, self.sweeping = options.config_name or command, options.multirun
+        self.groups = set(self.hydra.list_all_config_groups()) if command == "train" else set()
+        self._parser = OverridesParser.create(self.hydra.config_loader)
+        self._parsed: dict[str, Override] = {}
+        self._by_choices: dict[tuple[str, ...], DictConfig] = {}
+
+        typed = [self.translate(argument) for argument in options.overrides]
+        keys = {self.parse(argument).key_or_group for argument in typed}
+        if "out" not in keys:
+            typed.append(f"++out={quoted(f'outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}')}")
+        ours = ["hydra/sweeper=grid", "hydra/launcher=local"] if options.config_name else []
+        self.overrides = [*_QUIET, *(default for default in ours if default.partition("=")[0] not in keys), *typed]
+        self.fixed = {self.parse(text).key_or_group for text in typed if not self.parse(text).is_sweep_override()}
+        with explained():
+            self.master = self.hydra.compose_config(self.name, self.overrides, RunMode.MULTIRUN)
+        self.sweeping |= self.master.hydra.mode == RunMode.MULTIRUN
+        if not self.sweeping and (swept := keys - self.fixed):
+            raise UserError(f"{min(swept)} has several values: add -m to sweep them, or write a list as '[a,b]'.")
+
+    def translate(self, argument: str) -> str:
+        return for_hydra(argument, self.groups, self.sweeping)
+
+    def parse(self, override: str) -> Override:
+        if override not in self._parsed:
+            try:
+                self._parsed[override] = self._parser.parse_override(override)
+            except (OverrideParseException, HydraException):
+                remedy = "close its brackets, or put quotes around text with spaces or signs"
+                raise UserError(f"{override.lstrip('+')} cannot be parsed: {remedy}.") from None
+        return self._parsed[override]
+
+    def compose(self, overrides: Sequence[str]) -> Config:
+        """One job's resolved config. Composing is slow, so it is done once for each choice of groups."""
+        values = [self.parse(text) for text in overrides if text.startswith("++")]
+        choices = tuple(text for text in overrides if not text.startswith("++"))
+        with explained():
+            if choices not in self._by_choices:
+                composed = self.hydra.config_loader.load_sweep_config(self.master, list(choices))
+                self._by_choices[choices] = OmegaConf.masked_copy(composed, [str(k) for k in composed if k != "hydra"])
+            config = copy.deepcopy(self._by_choices[choices])
+            for override in values:
+                OmegaConf.update(config, override.key_or_group, override.value(), force_add=True)
+            return without(cast(Config, OmegaConf.to_container(config, resolve=True)), "out", "dry_run")
+
+    def setting(self, key: str) -> Any:
+        """One of the whole command's, which cannot be swept."""
+        with explained():
+            value = OmegaConf.select(self.master, key)
+            return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Hydra's and OmegaConf's errors are a user's mistakes."""
+    try:
+        yield
+    except MissingConfigException as error:
+        group, _, name = (error.missing_cfg_file or "").rpartition("/")
+        if not group:
+            raise UserError(f"There is no config named {name}: check --config-name and --config-dir.") from None
+        raise UserError(f"{group}={name} is not a choice: {suggest(name, error.options or [])}") from None
+    except (HydraException, OmegaConfBaseException, YAMLError, ValueError) as error:
+        text = re.split(r"\n\s*(?:full_key|Config search path)", str(error))[0]
+        key = f" at {error.full_key}" if isinstance(error, OmegaConfBaseException) and error.full_key else ""
+        raise UserError(f"The config cannot be composed{key} ({' '.join(text.split())}): correct it.") from None

@@ -1,0 +1,120 @@
+"""One call of `ssd train` or `ssd eval`. It is the task function that Hydra's sweepers and launchers are given."""
+
+import argparse
+import multiprocessing.forkserver
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+from rich.console import Console
+
+from ssd_lightning.cli.composer import Composer
+from ssd_lightning.errors import UserError
+from ssd_lightning.runs.config import build, without
+from ssd_lightning.runs.folder import Run
+from ssd_lightning.sweep.jobs import Job
+
+Batch = Sequence[Sequence[str]]
+_LOCAL = "ssd_lightning.sweep.local.LocalExecutor"
+
+
+class Session:
+    def __init__(self, command: str, options: argparse.Namespace) -> None:
+        self.command, self.options = command, options
+        self.composer = Composer(command, options)
+        self.translate = self.composer.translate
+        self.console = Console(markup=False, highlight=False, soft_wrap=True, emoji=False)
+        self._jobs: dict[tuple[str, ...], Job] = {}
+
+    def run(self) -> int:
+        composer = self.composer
+        typed = list(composer.master.hydra.overrides.task)
+        if self.options.cfg:
+            shown = composer.compose(typed) if self.options.cfg == "job" else composer.master
+            print(OmegaConf.to_yaml(shown), end="")
+            return 0
+        if "out" not in composer.fixed:
+            raise UserError("out cannot be swept: give it one folder, which gets a folder for each run.")
+        launcher = composer.setting("hydra.launcher")
+        ours = launcher["_target_"].endswith(".GroupLauncher")
+        if composer.sweeping and ours and launcher["executor"] == _LOCAL:
+            # Workers are forked from a process that has imported everything, which it does while we check the jobs.
+            multiprocessing.set_forkserver_preload(["ssd_lightning.sweep.commands", "ssd_lightning.sweep.worker"])
+            multiprocessing.forkserver.ensure_running()
+
+        from ssd_lightning.sweep.commands import Eval, Train
+        from ssd_lightning.sweep.sweep import Sweep
+
+        settings = without(launcher, "executor") | {"_target_": launcher["executor"]} if ours else {"_target_": _LOCAL}
+        executor, out = build(settings, "hydra.launcher"), Path(str(composer.setting("out"))).expanduser().resolve()
+        command = {"train": Train, "eval": Eval}[self.command]()
+        with Sweep(command, executor, out, not composer.sweeping, self.console) as self.sweep:
+            try:
+                if composer.sweeping:
+                    composer.hydra.multirun(composer.name, self, composer.overrides, with_log_configuration=False)
+                elif self.prepare([typed]):
+                    self.sweep.run([self._job(typed)], here=not executor.machine.remote)
+            except (KeyboardInterrupt, SystemExit):  # Lightning turns the first into the second
+                if self.sweep.runs:
+                    self._say_how_to_resume(out)
+                return 130
+            finally:
+                self.sweep.write_results()
+            return int(bool(self.sweep.runs) and not self.sweep.report())
+
+    def prepare(self, batch: Batch) -> bool:
+        """Checks a batch of jobs, and gives them their folders. False if this is only a dry run."""
+        new = [overrides for overrides in batch if self._key(overrides) not in self._jobs]
+        jobs = [self._job(overrides) for overrides in new]
+        self.sweep.check(jobs)
+        if self.composer.setting("dry_run"):
+            self.sweep.describe(jobs)
+            return False
+        self.sweep.enrol(jobs)
+        return True
+
+    def launch(self, batch: Batch) -> list[float]:
+        """What our launcher calls."""
+        if not self.prepare(batch):
+            raise UserError("dry_run=true stops a search after its first batch: remove it to train.")
+        return [_score(run) for run in self.sweep.run([self._job(overrides) for overrides in batch])]
+
+    def __call__(self, config: DictConfig) -> float:
+        """What any other launcher calls, for one job."""
+        overrides = list(HydraConfig.get().overrides.task)
+        self.prepare([overrides])
+        return _score(self.sweep.run([self._job(overrides)], here=True)[0])
+
+    def _key(self, overrides: Sequence[str]) -> tuple[str, ...]:
+        texts = (text if text.startswith(("++", "~")) else self.translate(text) for text in overrides)
+        return tuple(text for text in texts if not text.startswith("hydra"))
+
+    def _job(self, overrides: Sequence[str]) -> Job:
+        key = self._key(overrides)
+        if key not in self._jobs:
+            command, parsed = self.sweep.command, [self.composer.parse(text) for text in key]
+            config = command.complete(self.composer.compose(key))
+            given = {o.key_or_group: o.value() for o in parsed if not o.is_delete()}
+            typed = [name for name in given if name not in (*self.composer.groups, "out", "dry_run")]
+            swept = {name: value for name, value in given.items() if name not in self.composer.fixed}
+            self.sweep.keys += [name for name in swept if name not in self.sweep.keys]
+            self._jobs[key] = Job.of(config, command.keys, typed, swept)
+        return self._jobs[key]
+
+    def _say_how_to_resume(self, out: Path) -> None:
+        options = self.options
+        flags = ["-m"] * options.multirun
+        flags += [
+            f"--config-{name}={value}" for name in ("dir", "name") if (value := getattr(options, f"config_{name}"))
+        ]
+        overrides = [text for text in options.overrides if not text.lstrip("+").startswith("out=")]
+        command = shlex.join(["ssd", self.command, *flags, *overrides, f"out={out}"])
+        print(f"Stopped. To resume from the last finished epoch: {command}", file=sys.stderr)
+
+
+def _score(run: Run) -> float:
+    """What a search maximises. A run that did not finish scores as one that detects nothing."""
+    return run.metrics.get(run.config.get("monitor", ""), 0.0)

@@ -1,0 +1,1 @@
+"""From resolved configs to run folders: build, train, score, save and log."""

@@ -1,0 +1,79 @@
+"""Which parts of a config make the data module, the LightningModule and the Trainer."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
+
+import pytorch_lightning as pl
+from pytorch_lightning.plugins.environments import ClusterEnvironment, LightningEnvironment
+from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.utilities import disable_possible_user_warnings
+
+from ssd_lightning.data import DetectionDataModule
+from ssd_lightning.model import Backbone
+from ssd_lightning.runs.config import Config, build
+from ssd_lightning.training import Recipe, SSDModule
+from ssd_lightning.training.randomness import own_stream
+
+# Run folders, their loggers and the live display do these jobs, for each member of a group.
+_REPLACED = {
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+}
+
+
+def training_data(config: Config) -> DetectionDataModule:
+    return build(config["data"], "data", augment=build(config["augment"], "augment"), shuffle_seed=config["seed"])
+
+
+def backbone(config: Config, **given: Any) -> Backbone:
+    with own_stream(config["seed"]):
+        return build(config["backbone"], "backbone", size=config["data"]["size"], **given)
+
+
+def recipe(config: Config) -> Recipe:
+    return Recipe(**{part.name: build(config[part.name], part.name) for part in fields(Recipe) if part.name in config})
+
+
+def module(configs: Sequence[Config], data: DetectionDataModule) -> SSDModule:
+    """With a member for each config. They agree on all but the recipe."""
+    shared = configs[0]
+    recipes, schedule = [recipe(config) for config in configs], build(shared["schedule"], "schedule")
+    return SSDModule(backbone(shared), data.classes, recipes, schedule, data.catalog.scoring, seed=shared["seed"])
+
+
+def trainer(
+    config: Config,
+    callbacks: Sequence[pl.Callback] = (),
+    plugins: Sequence[Any] = (),
+    cluster: ClusterEnvironment | None = None,
+    **given: Any,
+) -> pl.Trainer:
+    """Its ranks, if it has several, are already running: `cluster` or the environment says which this one is."""
+    _hush()
+    settings = config["trainer"]
+    if ranks(config) > 1 and settings.get("strategy", "auto") in ("auto", "ddp"):
+        # The grids may leave the last stages of a trainable backbone unused.
+        given["strategy"] = DDPStrategy(find_unused_parameters=not config["backbone"].get("frozen"))
+    plugins = [*plugins, cluster or LightningEnvironment()]
+    for name, ours in (("callbacks", callbacks), ("plugins", plugins)):
+        theirs = build(settings.get(name) or [], f"trainer.{name}")
+        given[name] = [*ours, *(theirs if isinstance(theirs, list) else [theirs])]
+    own = {name: value for name, value in settings.items() if name not in given}
+    return build(_REPLACED | own, "trainer", **given)
+
+
+def ranks(config: Config) -> int:
+    return config["trainer"]["devices"] * config["trainer"].get("num_nodes", 1)
+
+
+def _hush() -> None:
+    """Lightning's tips and warnings are about choices that the user of a config did not make."""
+    for name in ("pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    disable_possible_user_warnings()
+    warnings.filterwarnings("ignore", module="pytorch_lightning")

@@ -1,0 +1,98 @@
+"""A resolved config is plain dicts and lists. A dict with a `_target_` stands for what that callable returns."""
+
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from ssd_lightning.errors import UserError, describe, suggest
+
+Config = dict[str, Any]
+
+
+def build(node: Any, key: str, **given: Any) -> Any:
+    """The object that `node` describes. `key` is its place in the config, and `given` are further arguments."""
+    if isinstance(node, list):
+        return [build(entry, f"{key}.{number}") for number, entry in enumerate(node)]
+    if not isinstance(node, dict):
+        return node
+    arguments = {name: build(value, f"{key}.{name}") for name, value in node.items() if name != "_target_"}
+    if "_target_" not in node:
+        return arguments
+    known = settings_of(node, key)
+    for name in arguments:
+        if known is not None and name not in known:
+            raise unknown_key(f"{key}.{name}", [f"{key}.{setting}" for setting in known])
+    try:
+        return target_of(node, key)(**arguments | given)
+    except UserError as error:
+        raise error.within(key) from None
+    except Exception as error:
+        if type(error).__name__ not in ("ValueError", "TypeError", "MisconfigurationException"):
+            raise
+        raise UserError(f"The settings under {key} are refused ({describe(error)}): correct them.") from None
+
+
+def target_of(node: Config, key: str) -> Callable[..., Any]:
+    try:
+        return pkgutil.resolve_name(str(node["_target_"]))
+    except (ImportError, AttributeError, ValueError) as error:
+        remedy = "correct it, or put its module on PYTHONPATH"
+        raise UserError(f"{key}._target_={node['_target_']} cannot be imported ({error}): {remedy}.") from None
+
+
+def settings_of(node: Config, key: str) -> list[str] | None:
+    """The keys that a node's target takes, or None for any. Our own keyword-only arguments come from other keys."""
+    target = target_of(node, key)
+    parameters = inspect.signature(target).parameters.values()
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return None
+    return [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY or not is_ours(target)]
+
+
+def is_ours(target: object) -> bool:
+    return getattr(target, "__module__", "").startswith("ssd_lightning.")
+
+
+def unknown_key(key: str, known: list[str]) -> UserError:
+    return UserError(f"{key} is not a setting that anything here reads: {suggest(key, known)}")
+
+
+def leaves(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Every value with its dotted key. A list counts as one value, unless it holds dicts."""
+    if isinstance(node, list) and any(isinstance(entry, dict) for entry in node):
+        node = dict(enumerate(node))
+    if isinstance(node, dict):
+        for name, value in node.items():
+            yield from leaves(value, f"{key}.{name}" if key else str(name))
+    else:
+        yield key, node
+
+
+def targets(config: Config) -> dict[str, str]:
+    """Every `_target_`, by the key of its node."""
+    return {key.removesuffix("._target_"): str(value) for key, value in leaves(config) if key.endswith("._target_")}
+
+
+def merged(base: Config, changes: Mapping[str, Any]) -> Config:
+    result = dict(base)
+    for name, value in changes.items():
+        both = isinstance(value, dict) and isinstance(base.get(name), dict)
+        result[name] = merged(base[name], value) if both else value
+    return result
+
+
+def without(config: Config, *keys: str) -> Config:
+    """A copy that lacks these dotted keys."""
+    result = {name: value for name, value in config.items() if name not in keys}
+    for name, _, rest in (key.partition(".") for key in keys):
+        if rest and isinstance(result.get(name), dict):
+            result[name] = without(result[name], rest)
+    return result
+
+
+def label(value: Any) -> str:
+    """A value as it is typed on the command line."""
+    if isinstance(value, list):
+        return f"[{','.join(map(label, value))}]"
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

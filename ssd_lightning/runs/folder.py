@@ -1,0 +1,147 @@
+"""Run folders and group folders. They hold all the state of a sweep, so any process can carry on from them."""
+
+import csv
+import io
+import os
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+
+from ssd_lightning.files import digest, read_json, write_json, write_text
+from ssd_lightning.runs.config import Config, label, without
+
+FORMAT = 1
+Status = Literal["pending", "finished", "diverged", "failed"]
+Figures = dict[str, float]
+
+
+@dataclass
+class Run:
+    """One variant's folder, as its `run.json` describes it.
+
+    Attributes:
+        identity: Stands for the config, the data and the code.
+        sweep: The name of the sweep that made it.
+        swept: The values of the swept keys that it reads.
+        group: The folder of the group that trains it, relative to its own.
+        tracking_id: Its id in an experiment tracker.
+    """
+
+    folder: Path
+    identity: str
+    sweep: str
+    swept: dict[str, Any]
+    status: Status = "pending"
+    error: str = ""
+    group: str = ""
+    tracking_id: str = field(default_factory=lambda: uuid.uuid4().hex[:16])
+
+    @classmethod
+    def read(cls, folder: Path) -> "Run":
+        return cls(folder, **without(read_json(folder / "run.json"), "format"))
+
+    def save(self) -> None:
+        write_json(self.folder / "run.json", {"format": FORMAT} | without(asdict(self), "folder"))
+
+    def start(self, config: Config, environment: Mapping[str, Any]) -> None:
+        self.end("pending")
+        # Hydra would take ${...} in a path for an interpolation.
+        write_text(
+            self.folder / "config.yaml",
+            yaml.safe_dump(config, sort_keys=False, allow_unicode=True).replace("${", "\\${"),
+        )
+        write_json(self.folder / "environment.json", environment)
+
+    def end(self, status: Status, error: str = "") -> None:
+        self.status, self.error = status, error
+        self.save()
+
+    @property
+    def name(self) -> str:
+        return " ".join(f"{key}={label(value)}" for key, value in self.swept.items()) or self.sweep
+
+    @property
+    def config(self) -> Config:
+        return yaml.safe_load((self.folder / "config.yaml").read_text(encoding="utf-8").replace("\\${", "${"))
+
+    @property
+    def best(self) -> Path:
+        return self.folder / "best.ckpt"
+
+    @property
+    def metrics(self) -> Figures:
+        return read_json(self.folder / "metrics.json") if self.status == "finished" else {}
+
+    def write_metrics(self, metrics: Figures) -> None:
+        write_json(self.folder / "metrics.json", metrics)
+
+    def write_history(self, history: Sequence[Figures]) -> None:
+        write_csv(self.folder / "history.csv", history)
+
+
+@dataclass
+class Group:
+    """What one worker does: several trainings, each of which serves the runs that differ only in `nms`."""
+
+    folder: Path
+    trainings: list[list[Run]]
+
+    @classmethod
+    def new(cls, out: Path, trainings: list[list[Run]]) -> "Group":
+        """Below a sweep's folder. A single run, whose folder is `out`, holds its group's files itself."""
+        runs = [run for training in trainings for run in training]
+        alone = runs[0].folder == out
+        return cls(out if alone else out / "groups" / digest([run.identity for run in runs]), trainings)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Group":
+        trainings = read_json(folder / "group.json")["trainings"]
+        return cls(folder, [[Run.read((folder / run).resolve()) for run in training] for training in trainings])
+
+    def save(self) -> None:
+        """Start afresh, as the group of its runs."""
+        for stale in (self.last, self.progress):
+            stale.unlink(missing_ok=True)
+        trainings = [[_relative(run.folder, self.folder) for run in training] for training in self.trainings]
+        write_json(self.folder / "group.json", {"trainings": trainings})
+        for run in self.runs:
+            run.group = _relative(self.folder, run.folder)
+            run.save()
+
+    def fail(self, error: str) -> None:
+        for run in Group.read(self.folder).runs:
+            if run.status == "pending":
+                run.end("failed", error)
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for training in self.trainings for run in training]
+
+    @property
+    def last(self) -> Path:
+        return self.folder / "last.ckpt"
+
+    @property
+    def progress(self) -> Path:
+        return self.folder / "progress.json"
+
+
+def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)), lineterminator="\n")
+    writer.writerow({name: _as_text(name) for name in writer.fieldnames})
+    writer.writerows({name: _as_text(value) for name, value in row.items()} for row in rows)
+    write_text(path, text.getvalue())
+
+
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+
+
+def _relative(path: Path, start: Path) -> str:
+    return Path(os.path.relpath(path, start)).as_posix()

@@ -1,0 +1,75 @@
+"""The choices of the `logger` group, but for W&B's. Each run has a logger of its own."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from ssd_lightning.errors import UserError
+from ssd_lightning.runs.folder import Figures, Run
+from ssd_lightning.structures import Detections
+
+
+@dataclass
+class Picture:
+    """A validation image, with its objects (at a score of 1) and its best detections, in its pixels."""
+
+    image: np.ndarray
+    objects: Detections
+    detections: Detections
+
+
+@dataclass
+class Outcome:
+    """How a run ended. One that diverged or failed has no metrics or pictures."""
+
+    status: str
+    metrics: Figures
+    pictures: Sequence[Picture]
+    classes: Sequence[str]
+
+
+class Logger:
+    """Logs nowhere: every run folder has its `history.csv` and `metrics.json` anyway.
+
+    Both methods get the whole history, a row for each epoch, so that a logger can catch up after a resume.
+    """
+
+    def update(self, run: Run, history: Sequence[Figures]) -> None:
+        """An epoch has ended and its checkpoint is on the disk."""
+
+    def finish(self, run: Run, history: Sequence[Figures], outcome: Outcome) -> None:
+        """The run has ended."""
+
+
+class TensorBoardLogger(Logger):
+    """Writes event files to `tensorboard/` in the run's folder."""
+
+    def __init__(self) -> None:
+        if find_spec("tensorboard") is None:
+            raise UserError("logger=tensorboard needs TensorBoard: run 'pip install tensorboard'.")
+        self._writer: Any = None
+        self._written = 0
+
+    def update(self, run: Run, history: Sequence[Figures]) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        if self._writer is None:
+            for stale in run.folder.glob("tensorboard/events.*"):
+                stale.unlink()
+            self._writer = SummaryWriter(run.folder / "tensorboard")
+        for row in history[self._written :]:
+            self._write(row, row["epoch"])
+        self._written = len(history)
+
+    def finish(self, run: Run, history: Sequence[Figures], outcome: Outcome) -> None:
+        self.update(run, history)
+        self._write({f"best/{name}": value for name, value in outcome.metrics.items()}, outcome.metrics.get("epoch", 0))
+        self._writer.close()
+
+    def _write(self, figures: Mapping[str, float], epoch: float) -> None:
+        for name, value in figures.items():
+            self._writer.add_scalar(name, value, int(epoch))
+        self._writer.flush()

@@ -1,0 +1,1 @@
+"""From a command's jobs to its table: check, plan, launch, collect."""

@@ -1,0 +1,94 @@
+"""One live display for a command, read from the run folders."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from ssd_lightning.errors import UserError
+from ssd_lightning.files import read_json
+from ssd_lightning.runs.config import label
+from ssd_lightning.runs.folder import Run
+from ssd_lightning.sweep.results import number
+
+Progress = dict[str, Any]
+
+
+@contextmanager
+def display(console: Console, runs: Sequence[Run]) -> Iterator[None]:
+    """On a terminal, each variant's state, epoch, score and time left. In a log, a line for each group's epoch."""
+    over, said = threading.Event(), set[str]()
+    live = Live(console=console, auto_refresh=False, transient=True)
+
+    def follow() -> None:
+        while not over.wait(0.5 + len(runs) / 100):
+            with suppress(UserError):  # a group's files were replaced as they were read
+                states = _read(runs)
+                if console.is_terminal:
+                    live.update(_table(states, console.height - 3), refresh=True)
+                else:
+                    _say_epochs(console, states, said)
+
+    thread = threading.Thread(target=follow, daemon=True)
+    with live if console.is_terminal else nullcontext():
+        thread.start()
+        try:
+            yield
+        finally:
+            over.set()
+            thread.join()
+
+
+def _read(runs: Sequence[Run]) -> list[tuple[Run, Progress]]:
+    runs = [Run.read(run.folder) for run in runs]
+    paths = {run.identity: (run.folder / run.group / "progress.json").resolve() for run in runs}
+    groups: dict[Path, Progress] = {
+        path: read_json(path) | {"path": path} if path.exists() else {} for path in set(paths.values())
+    }
+    return [(run, groups[paths[run.identity]]) for run in runs]
+
+
+def _table(states: list[tuple[Run, Progress]], height: int) -> Table:
+    ended = sum(run.status != "pending" for run, _ in states)
+    table = Table(box=None, pad_edge=False, caption_justify="left")
+    table.add_column(f"variant ({ended} of {len(states)} ended)", overflow="ellipsis")
+    for title, width in (("state", 8), ("epoch", 5), ("", 12), ("best", 6), ("left", 7)):
+        table.add_column(title, min_width=width, no_wrap=True)
+    states = sorted(states, key=lambda state: (state[0].status != "pending", not state[1]))
+    for run, progress in states[:height]:
+        short = " ".join(f"{key.rpartition('.')[2]}={label(value)}" for key, value in run.swept.items())
+        name = Text(short or run.name, no_wrap=True)
+        score = number(progress.get("scores", {}).get(run.identity))
+        if run.status != "pending" or not progress:
+            table.add_row(name, run.status.replace("pending", "waiting"), "", "", score)
+        else:
+            bar = ProgressBar(1, progress["fraction"], width=12)
+            table.add_row(name, progress["state"], _epoch(progress), bar, score, _left(progress))
+    table.caption = f"and {len(states) - height} more" if len(states) > height else None
+    return table
+
+
+def _say_epochs(console: Console, states: list[tuple[Run, Progress]], said: set[str]) -> None:
+    for _, progress in states:
+        if progress.get("epoch") and (key := f"{progress['path']} {progress['epoch']}") not in said:
+            said.add(key)
+            runs = [run for run, other in states if other is progress]
+            who = runs[0].name if len(runs) == 1 else f"{len(runs)} variants"
+            best = number(max(progress["scores"].values(), default=None)) or "none yet"
+            console.print(f"Epoch {_epoch(progress)} of {who}: best {best}, {_left(progress)} left")
+
+
+def _epoch(progress: Progress) -> str:
+    return f"{progress['epoch']}/{progress['epochs']}" if progress["epochs"] else ""
+
+
+def _left(progress: Progress) -> str:
+    return str(timedelta(seconds=round(progress["seconds_left"])))

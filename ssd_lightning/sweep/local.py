@@ -1,0 +1,116 @@
+"""Running groups on this machine, on as many at once as it has devices for."""
+
+import multiprocessing
+import os
+import signal
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+from lightning_fabric.plugins.environments.lightning import find_free_network_port
+
+from ssd_lightning.runs.config import Config
+from ssd_lightning.runs.folder import Group
+from ssd_lightning.settings import Count, checked
+from ssd_lightning.sweep.devices import Machine
+from ssd_lightning.sweep.executor import Executor, retry_or_fail
+from ssd_lightning.sweep.plan import assign
+from ssd_lightning.sweep.worker import Work, local_rank
+
+
+class LocalExecutor(Executor):
+    """Args:
+    workers: How many groups run at once without GPUs. They divide the cores, which changes the rounding.
+    """
+
+    @checked
+    def __init__(self, group_size: Count = 16, workers: Count = 1) -> None:
+        self.group_size, self.workers, self.machine = group_size, workers, Machine.local()
+
+    def slots(self, config: Config) -> int:
+        return len(self._devices(config)) // self._wanted(config)
+
+    def run(self, work: Work, groups: Sequence[Group], out: Path) -> None:
+        waiting, running = list(groups), list[_Worker]()
+        try:
+            while waiting or running:
+                config = (waiting[0] if waiting else running[0].group).runs[0].config
+                alike = [(group, group.runs[0].config) for group in waiting]
+                alike = [(group, other) for group, other in alike if self._devices(other) == self._devices(config)]
+                busy = {device for worker in running for device in worker.devices}
+                free = [device for device in self._devices(config) if device not in busy]
+                for place, devices in assign([self._wanted(other) for _, other in alike], free).items():
+                    group, other = alike[place]
+                    waiting.remove(group)
+                    running.append(_Worker(work, group, other["trainer"], devices, len(self._devices(config))))
+                wait(
+                    [report for worker in running for report in worker.reports]
+                    + [process.sentinel for worker in running for process in worker.processes]
+                )
+                for worker in [worker for worker in running if worker.poll()]:
+                    running.remove(worker)
+                    worker.kill()
+                    if worker.failure:
+                        waiting[:0] = retry_or_fail(worker.group, out, *worker.failure)
+        finally:
+            for worker in running:
+                worker.kill()
+
+    def _devices(self, config: Config) -> list[str]:
+        on_gpus = config["trainer"]["accelerator"] == "cuda"
+        return list(self.machine.gpus) if on_gpus else [f"cpu:{index}" for index in range(self.workers)]
+
+    def _wanted(self, config: Config) -> int:
+        return config["trainer"]["devices"] if config["trainer"]["accelerator"] == "cuda" else 1
+
+
+class _Worker:
+    """The processes of one group's ranks."""
+
+    def __init__(self, work: Work, group: Group, trainer: Config, devices: list[str], all_devices: int) -> None:
+        self.group, self.devices = group, devices
+        self.failure: tuple[str, bool] | None = None
+        self.processes, self.reports = [], []
+        ranks = trainer["devices"]
+        threads = max(1, torch.get_num_threads() * len(devices) // all_devices // ranks)
+        environment = dict(os.environ)
+        if trainer["accelerator"] == "cuda":
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
+        if ranks > 1:
+            environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port()), "NODE_RANK": "0"}
+        context = multiprocessing.get_context("forkserver")
+        for rank in range(ranks):
+            # With LOCAL_RANK set, Lightning takes the ranks as started, and does not run the command line again.
+            own = environment | {"LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
+            report, sender = context.Pipe(duplex=False)
+            process = context.Process(target=local_rank, args=(work, group.folder, own, threads, sender))
+            process.start()
+            sender.close()
+            self.processes.append(process)
+            self.reports.append(report)
+
+    def poll(self) -> bool:
+        """Whether it is over: every rank is done, or one has failed or died."""
+        for process in self.processes:
+            if process.exitcode is not None:
+                # The kernel kills a process that takes too much memory, most likely in its first epoch.
+                starved = process.exitcode == -signal.SIGKILL and not self.group.last.exists()
+                self.failure = f"Its worker died (exit code {process.exitcode}): run the command again.", starved
+                return True
+        for report in [report for report in self.reports if report.poll()]:
+            with suppress(EOFError):  # it has died, which its exit code is about to say
+                self.failure = self.failure or report.recv()
+                self.reports.remove(report)
+        return bool(self.failure) or not self.reports
+
+    def kill(self) -> None:
+        """At any moment: every file that a worker writes is replaced whole."""
+        for process in self.processes:
+            with suppress(ProcessLookupError, PermissionError):
+                assert process.pid
+                os.killpg(process.pid, signal.SIGKILL)
+            process.kill()
+        for process in self.processes:
+            process.join()

@@ -1,0 +1,74 @@
+"""A sweep's table, built from its run folders."""
+
+import csv
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from ssd_lightning.runs.config import label
+from ssd_lightning.runs.folder import Run, write_csv
+
+_BESIDE_THE_MONITOR = ("voc07_map", "map", "map_50", "loss")
+
+
+def write_results(out: Path, runs: Sequence[Run], keys: Sequence[str]) -> None:
+    """`results.csv`, in launch order. An earlier table that lists other runs is kept, under its date."""
+    path = out / "results.csv"
+    if path.exists():
+        with path.open(encoding="utf-8", newline="") as file:
+            earlier = {row.get("run") for row in csv.DictReader(file)}
+        if not earlier <= {run.folder.name for run in runs}:
+            path.rename(out / f"results-{datetime.fromtimestamp(path.stat().st_mtime):%Y-%m-%d_%H-%M-%S.%f}.csv")
+    rows = [
+        {key: _cell(run, key) for key in keys} | {"status": run.status, "run": run.folder.name} | run.metrics
+        for run in runs
+    ]
+    write_csv(path, [row | {"error": run.error} for row, run in zip(rows, runs, strict=True)])
+
+
+def ranked_table(runs: Sequence[Run], keys: Sequence[str], monitor: str | None, ranked: bool = True) -> Table:
+    """For the terminal, best first. Each figure's split is named once, in the title."""
+    metrics = {run.identity: run.metrics for run in runs}
+    names = dict.fromkeys(name for figures in metrics.values() for name in figures)
+    shown = [name for figure in _BESIDE_THE_MONITOR for name in names if name.rpartition("/")[2] == figure]
+    monitor = monitor or next(iter(shown), "")
+    shown = [*list(dict.fromkeys([monitor, *shown]))[: 4 if len(keys) < 3 else 2], "anchors", "epoch"]
+    shown = [name for name in shown if name in names]
+    if ranked:
+        runs = sorted(runs, key=lambda run: -metrics[run.identity].get(monitor, -1))
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    for name in ["#"] * ranked + [*keys, *shown]:
+        table.add_column(
+            Text(name.replace(".", ".\n", 1)), justify="left" if name in keys else "right", overflow="fold"
+        )
+    for place, run in enumerate(runs, start=1):
+        figures = [number(metrics[run.identity].get(name)) for name in shown]
+        cells = [str(_cell(run, key)) for key in keys] + (figures if run.status == "finished" else [run.status])
+        table.add_row(*map(Text, [str(place) if run.status == "finished" else ""] * ranked + cells))
+    return table
+
+
+def figures_table(run: Run) -> Table:
+    """One run's figures, with a line for each class at the end."""
+    table = Table(box=None, show_header=False, pad_edge=False)
+    table.add_column()
+    table.add_column(justify="right")
+    per_class = ("/voc07_ap/", "/ap/")
+    for name, value in sorted(run.metrics.items(), key=lambda item: not any(part in item[0] for part in per_class)):
+        if "/voc_ap/" not in name:
+            table.add_row(Text(name), number(value))
+    return table
+
+
+def number(value: float | None) -> str:
+    return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
+
+
+def _cell(run: Run, key: str) -> Any:
+    value = run.swept.get(key, "")
+    return value if type(value) in (int, float) else label(value)

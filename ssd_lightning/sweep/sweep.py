@@ -1,0 +1,191 @@
+"""One command's work in its `out` folder, under any sweeper and launcher."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from rich.console import Console
+
+from ssd_lightning.errors import UserError, describe
+from ssd_lightning.runs.assemble import ranks
+from ssd_lightning.runs.folder import Group, Run
+from ssd_lightning.runs.provenance import environment
+from ssd_lightning.runs.wandb_logger import sync_command
+from ssd_lightning.sweep.commands import Command
+from ssd_lightning.sweep.display import display
+from ssd_lightning.sweep.executor import Executor
+from ssd_lightning.sweep.jobs import Job, require_read
+from ssd_lightning.sweep.plan import plan
+from ssd_lightning.sweep.results import figures_table, ranked_table, write_results
+from ssd_lightning.sweep.worker import attempt
+
+_RUN_FILES = ("run.json", "config.yaml", "metrics.json", "history.csv", "environment.json", "best.ckpt", "last.ckpt")
+
+
+class Sweep(ExitStack):
+    """As a context, it holds the lock on `out` from its first write on.
+
+    Attributes:
+        single: There is one job, without `-m`, and `out` is its run's folder.
+        runs: All its variants so far, by identity, in launch order.
+        keys: The swept keys.
+    """
+
+    def __init__(self, command: Command, executor: Executor, out: Path, single: bool, console: Console) -> None:
+        super().__init__()
+        self.command, self.executor, self.out, self.single, self.console = command, executor, out, single, console
+        self.runs: dict[str, Run] = {}
+        self.keys: list[str] = []
+        self._locked = False
+
+    def check(self, jobs: list[Job]) -> None:
+        """Raises at the first mistake in any job, and writes nothing."""
+        known = len(self.command.notes)
+        if not self.runs:
+            require_read(jobs)
+        self.command.check(jobs, self.executor.machine)
+        for note in list(self.command.notes)[known:]:
+            self.console.print(note)
+
+    def enrol(self, jobs: Sequence[Job]) -> None:
+        """Gives checked jobs their run folders, or finds the ones that they have."""
+        self._lock()
+        machine = environment()
+        for job in jobs:
+            if job.identity not in self.runs:
+                self.runs[job.identity] = run = self._run_for(job)
+                if run.status in ("pending", "failed"):
+                    run.start(job.config, machine)
+                run.save()
+
+    def plan(self, jobs: Sequence[Job]) -> list[Group]:
+        """The groups that are left to do for these jobs. Those that were interrupted stay as they were."""
+        runs = {job.identity: self.runs.get(job.identity) or self._run_for(job) for job in jobs}
+        configs = {job.identity: job.config for job in jobs}
+        left = [
+            run
+            for run in runs.values()
+            if run.status == "pending" or (run.identity not in self.runs and run.status == "failed")
+        ]
+        resumed = {group.folder: group for run in left if (group := _interrupted(run))}
+        covered = {run.identity for group in resumed.values() for run in group.runs}
+        fresh = [run for run in left if run.identity not in covered]
+        layout = plan([configs[run.identity] for run in fresh], self.executor.group_size, self.executor.slots)
+        return [
+            *resumed.values(),
+            *(Group.new(self.out, [[fresh[i] for i in jobs] for jobs in group]) for group in layout),
+        ]
+
+    def describe(self, jobs: Sequence[Job]) -> None:
+        """Prints the plan for checked jobs."""
+        groups, configs = self.plan(jobs), {job.identity: job.config for job in jobs}
+        self.console.print(_summary(jobs, groups))
+        for number, group in enumerate(groups, start=1):
+            config = next(configs[run.identity] for run in group.runs if run.identity in configs)
+            trainer, slots = config["trainer"], self.executor.slots(config)
+            devices = f"{ranks(config)} x {trainer['accelerator']} at {trainer['precision']}"
+            self.console.print(f"Group {number}, on {devices}; {slots} such at once:")
+            for runs in group.trainings:
+                self.console.print("  " + "; ".join(run.name for run in runs))
+
+    def run(self, jobs: Sequence[Job], here: bool = False) -> list[Run]:
+        """Does what is left of enrolled jobs. `here` keeps work on one device in this process."""
+        groups = self.plan(jobs)
+        for group in groups:
+            if not _interrupted(group.runs[0]):
+                group.save()
+            group.progress.unlink(missing_ok=True)
+        if not here or not groups:
+            self.console.print(_summary(jobs, groups))
+        try:
+            with display(self.console, [run for group in groups for run in group.runs]):
+                if here and ranks(jobs[0].config) == 1:
+                    for group in groups:
+                        self._run_here(group)
+                else:
+                    self.executor.run(self.command.work, groups, self.out)
+        finally:
+            self.runs = {identity: Run.read(run.folder) for identity, run in self.runs.items()}
+        return [self.runs[job.identity] for job in jobs]
+
+    def write_results(self) -> None:
+        if self.runs and not self.single:
+            write_results(self.out, list(self.runs.values()), self.keys)
+
+    def report(self) -> bool:
+        """Prints the results. Gives whether every run finished."""
+        runs, say = list(self.runs.values()), self.console.print
+        config = runs[0].config
+        on_test = "test" in str(config["split"] if "split" in config else config["data"].get("val"))
+        if self.single:
+            say(figures_table(runs[0]))
+        else:
+            say("", ranked_table(runs, self.keys, config.get("monitor"), ranked=not on_test), "")
+            if on_test:
+                say("These are test scores, so the rows are not ranked: choose among variants on validation data.")
+        for run in runs:
+            if run.status != "finished":
+                say(f"{run.name} {run.status}: {run.error}")
+        say(f"Results: {self.out / ('metrics.json' if self.single else 'results.csv')}")
+        if command := sync_command(self.out):
+            say(f"W&B logged offline. To upload: {command}")
+        return all(run.status == "finished" for run in runs)
+
+    def _run_here(self, group: Group) -> None:
+        if not self.single:
+            if failure := attempt(self.command.work, group.folder):
+                group.fail(failure[0])
+            return
+        try:
+            self.command.work(group)
+        except Exception as error:
+            with suppress(UserError):  # a full disk must not hide the first error
+                group.fail(describe(error))
+            raise
+
+    def _run_for(self, job: Job) -> Run:
+        if self.single:
+            folder = self.out
+            if any((folder / name).exists() for name in (*_RUN_FILES, "results.csv")) and not (
+                (folder / "run.json").exists() and Run.read(folder).identity == job.identity
+            ):
+                raise UserError(f"out={folder} holds the results of other settings, data or code: choose another out.")
+        else:
+            if (self.out / "run.json").exists():
+                raise UserError(f"out={self.out} is the folder of a single run: choose another out for a sweep.")
+            folder = next(self.out.glob(f"*_{job.identity}"), self.out / job.folder_name)
+        run = Run.read(folder) if (folder / "run.json").exists() else Run(folder, job.identity, self.out.name, {})
+        run.swept = job.swept
+        return run
+
+    def _lock(self) -> None:
+        if self._locked:
+            return
+        try:
+            self.out.mkdir(parents=True, exist_ok=True)
+            self.enter_context(FileLock(self.out / ".lock", timeout=0))
+        except Timeout:
+            raise UserError(f"Another command is using out={self.out}: wait for it, or choose another out.") from None
+        except OSError as error:
+            raise UserError(f"out={self.out} cannot be written ({error.strerror}): choose another folder.") from None
+        self._locked = True
+
+
+def _summary(jobs: Sequence[Job], groups: Sequence[Group]) -> str:
+    variants = {job.identity for job in jobs}
+    done = variants - {run.identity for group in groups for run in group.runs}
+    trainings = sum(len(group.trainings) for group in groups)
+    return f"Variants: {len(variants)}, of which done: {len(done)}. Trainings: {trainings}. Groups: {len(groups)}."
+
+
+def _interrupted(run: Run) -> Group | None:
+    """The group that was training this run when it stopped, if it is whole and has a checkpoint to resume from."""
+    folder = (run.folder / run.group).resolve()
+    if not run.group or not (folder / "last.ckpt").exists():
+        return None
+    with suppress(UserError):  # one of its run folders was removed
+        group = Group.read(folder)
+        if all((other.folder / other.group).resolve() == folder for other in group.runs):
+            return group
+    return None
