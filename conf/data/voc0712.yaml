@@ -2,7 +2,7 @@
 defaults:
   - default
 
-root: ???
+root: VOCdevkit
 train: [VOC2007/trainval, VOC2012/trainval]
 val: null
 test: VOC2007/test

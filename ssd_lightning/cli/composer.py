@@ -45,7 +45,7 @@ class Composer:
                 raise UserError(
                     f"--config-dir {options.config_dir} is not a folder: name the one with your YAML files."
                 )
-            search_path.append("command-line", f"file://{Path(options.config_dir).resolve()}")
+            search_path.prepend("command-line", f"file://{Path(options.config_dir).resolve()}", anchor="schema")
         GlobalHydra.instance().clear()
         self.hydra = Hydra.create_main_hydra2("ssd", search_path)
         self.name, self.sweeping = options.config_name or command, options.multirun
@@ -55,7 +55,8 @@ class Composer:
         self._by_choices: dict[tuple[str, ...], DictConfig] = {}
 
         typed = [self.translate(argument) for argument in options.overrides]
-        keys = {self.parse(argument).key_or_group for argument in typed}
+        typed = list({self.parse(text).key_or_group: text for text in typed}.values())  # the last of a key counts
+        keys = {self.parse(text).key_or_group for text in typed}
         if "out" not in keys:
             typed.append(f"++out={quoted(f'outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}')}")
         ours = ["hydra/sweeper=grid", "hydra/launcher=local"] if options.config_name else []
@@ -97,6 +98,11 @@ class Composer:
         with explained():
             value = OmegaConf.select(self.master, key)
             return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+
+
+def task_overrides(hydra: DictConfig) -> list[str]:
+    """From Hydra's part of a config, as they were given: reading them as values would undo their escapes."""
+    return cast(list[str], OmegaConf.to_container(hydra.overrides.task, resolve=False))
 
 
 @contextmanager

@@ -6,12 +6,13 @@ import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from rich.console import Console
 
-from ssd_lightning.cli.composer import Composer
+from ssd_lightning.cli.composer import Composer, task_overrides
 from ssd_lightning.errors import UserError
 from ssd_lightning.runs.config import build, without
 from ssd_lightning.runs.folder import Run
@@ -31,7 +32,7 @@ class Session:
 
     def run(self) -> int:
         composer = self.composer
-        typed = list(composer.master.hydra.overrides.task)
+        typed = task_overrides(composer.master.hydra)
         if self.options.cfg:
             shown = composer.compose(typed) if self.options.cfg == "job" else composer.master
             print(OmegaConf.to_yaml(shown), end="")
@@ -84,7 +85,7 @@ class Session:
 
     def __call__(self, config: DictConfig) -> float:
         """What any other launcher calls, for one job."""
-        overrides = list(HydraConfig.get().overrides.task)
+        overrides = task_overrides(cast(DictConfig, HydraConfig.get()))
         self.prepare([overrides])
         return _score(self.sweep.run([self._job(overrides)], here=True)[0])
 

@@ -98,7 +98,8 @@ class COCOReader:
             if (record.difficult & ~record.crowd).any():
                 self.scoring = "voc"
             records.append(record)
-        return records
+        # COCO breaks ties between scores by image id.
+        return sorted(records, key=lambda record: (isinstance(record.id, str), record.id))
 
     def _class_names(self, path: Path, categories: list[dict[str, Any]], used: set[int]) -> dict[int, str]:
         names = {int(category["id"]): str(category["name"]).strip() for category in categories}

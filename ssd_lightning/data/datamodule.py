@@ -60,6 +60,7 @@ class DetectionDataModule(pl.LightningDataModule):
         self.source = root, images, {"train": train, "val": val, "test": test}, holdout, seed, need_images
         self.size, self.batch_size, self.workers = pair(size), batch_size, workers
         self.augment, self.shuffle_seed, self._classes = augment or Augment(), shuffle_seed, classes
+        self._first_epoch = 0
 
     @cached_property
     def catalog(self) -> Catalog:
@@ -76,9 +77,7 @@ class DetectionDataModule(pl.LightningDataModule):
         if self.batch_size % ranks:
             raise UserError(f"data.batch_size={self.batch_size} is the total over {ranks} devices: use a multiple.")
         sampler = EpochSampler(dataset, ranks, rank, seed=self.shuffle_seed)
-        if trainer:
-            # A resumed Trainer starts to load its first epoch before it tells the sampler which that is.
-            sampler.set_epoch(trainer.fit_loop.epoch_progress.current.processed)  # type: ignore[attr-defined]
+        sampler.set_epoch(self._first_epoch)
         return self._loader(dataset, sampler)
 
     def val_dataloader(self) -> DataLoader[Any]:
@@ -99,6 +98,14 @@ class DetectionDataModule(pl.LightningDataModule):
         if unknown := {name for record in records for name in record.names} - set(self.classes):
             raise UserError(f"The model lacks classes of data.root ({listing(sorted(unknown))}): train it on them.")
         return EvaluationSet(records, self.classes, self.size)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A resumed Trainer starts to load before it tells the sampler the epoch, so the checkpoint says it."""
+        assert self.trainer is not None
+        return {"next_epoch": self.trainer.fit_loop.epoch_progress.state_dict()["total"]["started"]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._first_epoch = state_dict["next_epoch"]
 
     def _loader(self, dataset: EvaluationSet, sampler: EpochSampler | None) -> DataLoader[Any]:
         trainer = self.trainer

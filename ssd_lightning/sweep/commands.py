@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from ssd_lightning.data import DetectionDataModule
-from ssd_lightning.data.detections import detection_files
+from ssd_lightning.data.detections import detection_files, read_detections
 from ssd_lightning.errors import UserError, suggest
 from ssd_lightning.evaluation.scorer import headline_figures
 from ssd_lightning.files import digest, file_digest
@@ -159,7 +159,9 @@ class Eval(Command):
             if config["detections"]:
                 files = detection_files(Path(config["detections"]))
                 data = build(config["data"], "data", need_images=False)
-                return digest(self._read(data, scored_split(config, data)), [file_digest(file) for file in files])
+                split = scored_split(config, data)
+                read_detections(Path(config["detections"]), data.catalog.split(split), data.catalog.categories)
+                return digest(self._read(data, split), [file_digest(file) for file in files])
             checkpoint = self._checkpoint(config)
             data = build(config["data"], "data", classes=list(checkpoint.categories))
             data.dataset(config["split"])

@@ -1,0 +1,147 @@
+"""Times ssd_lightning against its peers, in one run on one machine.
+
+python experiments/speed.py VOCdevkit/VOC2007 [sweep] [augmentation] [scoring]
+"""
+
+import argparse
+import csv
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import cv2
+import numpy as np
+import psutil
+import torch
+from hydra import compose, initialize_config_module
+from omegaconf import OmegaConf
+from PIL import Image
+from torchmetrics.detection import MeanAveragePrecision
+from torchvision import tv_tensors
+from torchvision.io import decode_image
+from torchvision.transforms import v2
+
+from ssd_lightning.data import DetectionDataModule
+from ssd_lightning.evaluation import COCOMetric
+from ssd_lightning.evaluation.coco import FIGURES
+from ssd_lightning.runs.config import build
+from ssd_lightning.runs.provenance import environment
+from ssd_lightning.structures import Detections, Targets
+
+TWELVE = ["anchors.grids=[4],[4,2,1]", "anchors.k=1,3,6", "matcher.threshold=0.4,0.5"]
+
+
+def timed(function):
+    start = time.perf_counter()
+    result = function()
+    return time.perf_counter() - start, result
+
+
+def peak_memory(command):
+    """Runs a command, and gives the most GB that it and its children held at once. Shared pages count once."""
+    process, peak = psutil.Popen(command, stdout=subprocess.DEVNULL), 0
+    while process.poll() is None:
+        try:
+            peak = max(peak, sum(p.memory_full_info().pss for p in [process, *process.children(recursive=True)]))
+        except psutil.NoSuchProcess:
+            continue
+        time.sleep(1)
+    assert process.returncode == 0, f"{command} failed"
+    return peak / 1e9
+
+
+def sweep(root):
+    """Whole commands, with start-up, validation, checkpoints and W&B's offline runs."""
+
+    def train(launcher):
+        with tempfile.TemporaryDirectory() as out:
+            command = [sys.executable, "-m", "ssd_lightning", "train", "-m", "experiment=tutorial", *TWELVE]
+            command += [f"data.root={root}", "trainer.max_epochs=1", "logger.offline=true", f"out={out}"]
+            seconds, memory = timed(lambda: peak_memory([*command, f"hydra/launcher={launcher}"]))
+            with Path(out, "results.csv").open() as file:
+                return seconds, memory, [row | {"seconds": None} for row in csv.DictReader(file)]
+
+    (ours, memory, together), (theirs, _, alone) = train("local"), train("basic")
+    assert together == alone, "sharing changed a result"
+    return "Twelve tutorial variants, one epoch", f"{ours:.0f} s, {memory:.1f} GB", f"one by one: {theirs:.0f} s", theirs / ours
+
+
+def augmentation(root, count=1000):
+    """On one core, from the file to a 300x300 uint8 image with its boxes. The peer gets its faster decoder."""
+    with initialize_config_module("ssd_lightning.conf", version_base="1.3"):
+        augment = build(OmegaConf.to_container(compose("train", ["augment=ssd"]).augment), "augment")
+    dataset = DetectionDataModule(root, size=300, augment=augment).train_dataloader().dataset
+    records = dataset.records[:count]
+    # The "ssd" policy of torchvision's detection references, and the resize that its model then does.
+    steps = [v2.RandomPhotometricDistort(), v2.RandomZoomOut({tv_tensors.Image: 117, Image.Image: 117, "others": 0})]
+    steps += [v2.RandomIoUCrop(), v2.RandomHorizontalFlip(), v2.SanitizeBoundingBoxes(), v2.Resize((300, 300))]
+    reference = v2.Compose(steps)
+
+    def peer(decode):
+        torch.manual_seed(0)
+        for record in records:
+            record = record.only(~record.difficult)
+            boxes = tv_tensors.BoundingBoxes(record.boxes.astype("f"), format="XYXY", canvas_size=record.size[::-1])
+            reference(decode(record.image), {"boxes": boxes, "labels": torch.ones(len(boxes))})
+
+    def own():
+        for index in range(len(records)):
+            dataset[0, index]
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    cv2.setNumThreads(0)
+    own()  # fills the system's file cache for both sides
+    decoders = lambda path: Image.open(path).convert("RGB"), lambda path: tv_tensors.Image(decode_image(str(path), "RGB"))
+    ours, theirs = timed(own)[0], min(timed(lambda decode=decode: peer(decode))[0] for decode in decoders)
+    torch.set_num_threads(threads)
+    rates = f"{len(records) / ours:.0f} images/s", f"torchvision: {len(records) / theirs:.0f} images/s"
+    return "Decoding and the paper's augmentation, one core", *rates, theirs / ours
+
+
+def scoring(root, images=5000, batch=50):
+    """Generated boxes in COCO val's proportions: 80 classes, and for each image 7 objects and 100 detections."""
+    rng, ours, theirs = np.random.default_rng(0), [], []
+    for first in range(0, images, batch):
+        size = np.exp(rng.uniform(2.5, 5.7, (batch, 7, 2)))
+        start, labels = rng.uniform(0, 340, size.shape), rng.integers(80, size=(batch, 7))
+        boxes = np.concatenate([start, start + size], axis=2)
+        copies = np.arange(100) % 7
+        noise = rng.uniform(0, 0.4, (batch, 100, 1))
+        found = boxes[:, copies] + noise * rng.uniform(-1, 1, (batch, 100, 4)) * np.tile(size[:, copies], 2)
+        guessed = np.where(np.arange(100) < 21, labels[:, copies], rng.integers(80, size=(batch, 100)))
+        scores = rng.uniform(size=(batch, 100)) * (1 - 2 * noise[..., 0]) * np.where(np.arange(100) < 21, 1, 0.4)
+        boxes, found, scores = (torch.tensor(array).float() for array in (boxes, found, scores))
+        labels, guessed, image = torch.tensor(labels), torch.tensor(guessed), torch.arange(batch)
+        flat, no = boxes.flatten(0, 1), torch.zeros(batch * 7, dtype=torch.bool)
+        area, sizes = (flat[:, 2:] - flat[:, :2]).prod(1), torch.full((batch, 2), 640)
+        targets = Targets(flat, labels.flatten(), image.repeat_interleave(7), no, no, area, image + first, sizes, 7)
+        ours.append((Detections(found.flatten(0, 1), scores.flatten(), guessed.flatten(), image.repeat_interleave(100)), targets))
+        predictions = [{"boxes": found[i], "scores": scores[i], "labels": guessed[i]} for i in image]
+        theirs.append((predictions, [{"boxes": boxes[i], "labels": labels[i]} for i in image]))
+
+    def score(metric, batches):
+        for arguments in batches:
+            metric.update(*arguments)
+        figures = metric.compute()
+        return [float(figures[name]) for name in FIGURES]
+
+    own, figures = timed(lambda: score(COCOMetric([str(label) for label in range(80)]), ours))
+    peer, expected = timed(lambda: score(MeanAveragePrecision(), theirs))
+    assert np.allclose(figures, expected, atol=1e-3), "the figures differ"  # the peer's thresholds are float32
+    return "COCO scoring of 5,000 images", f"{own:.2f} s", f"torchmetrics: {peer:.1f} s", peer / own
+
+
+if __name__ == "__main__":
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (sweep, augmentation, scoring)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("root", type=Path, help="the VOC2007 folder")
+    parser.add_argument("only", nargs="*", help=f"some of: {', '.join(benchmarks)}")
+    options, machine = parser.parse_args(), environment()
+    print(f"{machine['cpu']}, {machine['threads']} threads, GPUs: {machine['gpus'] or 'none'}, torch {torch.__version__}\n")
+    print("| Work | ssd_lightning | Peer | Ratio |\n| --- | --- | --- | --- |")
+    for name in options.only or benchmarks:
+        work, ours, theirs, ratio = benchmarks[name](options.root)
+        print(f"| {work} | {ours} | {theirs} | {ratio:.1f}x |", flush=True)

@@ -1,0 +1,40 @@
+"""Every shipped YAML composes and takes a training step."""
+
+import inspect
+from importlib.resources import files
+from pathlib import Path
+
+import pytest
+
+from ssd_lightning.runs.config import label, target_of
+from tests.helpers import TINY, composed, metrics, voc_object, write_voc
+
+CONF = Path(str(files("ssd_lightning.conf")))
+CHOICES = sorted(f"{path.parent.name}={path.stem}" for path in CONF.glob("*/*.yaml"))
+ONE_STEP = ("trainer.max_steps=1", "trainer.limit_val_batches=1", "data.batch_size=2", "backbone.pretrained=false")
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+def test_a_choice_takes_a_training_step(ssd, tmp_path, choice):
+    group = choice.partition("=")[0]
+    small = ["logger=csv"] if group == "experiment" else [text for text in TINY if not text.startswith(group)]
+    if choice == "data=voc0712":
+        for year in ("VOC2007", "VOC2012"):
+            images = dict.fromkeys("abcd", voc_object((1, 1, 50, 50)))
+            write_voc(tmp_path / "VOCdevkit" / year, images, trainval="abc", test="d")
+        small.append("data.root=VOCdevkit")
+    ssd("train", *small, *ONE_STEP, choice, "out=o")
+    assert metrics("o")["val/loss"] > 0
+
+
+def test_yaml_defaults_are_the_constructors():
+    config = composed()
+    for group in ("data", "backbone", "head", "anchors", "matcher", "coder", "loss", "optimizer", "schedule", "nms"):
+        parameters = inspect.signature(target_of(config[group], group)).parameters
+        for name, value in config[group].items():
+            default = value if name == "_target_" else parameters[name].default
+            assert label(value) == label(list(default) if isinstance(default, tuple) else default), f"{group}.{name}"
+
+
+def test_a_presets_settings_do_not_leak_into_another_choice():
+    assert composed("experiment=tutorial", "matcher=atss", "loss=focal")["matcher"] == composed("matcher=atss")["matcher"]

@@ -1,0 +1,74 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import TINY, snapshot, voc_object, write_voc
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("data.root=nowhere", "nowhere does not exist: point it at"),
+        ("data.root=empty", "has no VOC XML or COCO JSON files"),
+        ("data.root=broken", "bad.xml cannot be read as XML"),
+        ("data.train=trian", "data.train=trian is not a split"),
+        ("data=voc0712", "VOCdevkit does not exist"),
+        ("anchors.grid=[4]", "anchors.grid is not a setting that anything here reads: did you mean anchors.grids?"),
+        ("anchor.k=3", "did you mean anchors.k?"),
+        ("+trainer.max_epoch=3", "did you mean trainer.max_epochs?"),
+        ("backbone.size=3", "backbone.size is not a setting"),
+        ("anchors.k=0", "anchors.k should be greater than 0, not 0."),
+        ("anchors.k=many", "anchors.k should be a valid integer, not 'many'."),
+        ("anchors.k=1,3", "anchors.k has several values: add -m"),
+        ("anchors.grids=[4", "anchors.grids=[4 cannot be parsed"),
+        ("anchors.k", "write it as KEY=VALUE"),
+        ("matcher.threshold=1.5", "matcher.threshold should be less than or equal to 1, not 1.5."),
+        ("matcher=atts", "matcher=atts is not a choice: did you mean atss?"),
+        ("experiment=ssd3000", "did you mean ssd300?"),
+        ("matcher._target_=no.such.Thing", "matcher._target_=no.such.Thing cannot be imported"),
+        ("backbone.name=resnet19", "backbone.name 'resnet19' is not a timm model"),
+        ("augment.geometry.flip.p=2", "augment.geometry.flip.p should be"),
+        ("optimizer.lr=-1", "optimizer.lr should be greater than 0"),
+        ("ema=1", "ema should be less than 1"),
+        ("seed=-1", "seed should be"),
+        ("monitor=val/loss", "cannot rank variants"),
+        ("trainer.max_epochs=0", "trainer.max_epochs"),
+        ("trainer.precision=8", "trainer.precision should be"),
+        ("trainer.gradient_clip_val=much", "gradient_clip_val"),
+        ("trainer.devices=3", "devices"),
+        ("-m anchors.k=1,3,0", "anchors.k should be greater than 0"),
+        ("-m anchors.k=1,0 hydra/launcher=basic", "anchors.k should be greater than 0"),
+        ("-m nms.iou=0.5,1.5", "nms.iou should be"),
+        ("-m data.root=broken,empty", "bad.xml"),
+        ("-m matcher=atss matcher.threshold=0.4,0.5", "matcher.threshold is not a setting that anything here reads"),
+        ("-m anchors.scales=[0.2,0.5] anchors.zoom=1,2", "anchors.zoom has no effect beside anchors.scales"),
+    ],
+)
+def test_a_mistake_gets_one_sentence_and_changes_nothing(ssd, tmp_path, overrides, message):
+    (tmp_path / "empty").mkdir()
+    write_voc(tmp_path / "broken", {"a": voc_object((1, 1, 9, 9)), "bad": "<object>"})
+    (tmp_path / "o").mkdir()
+    (tmp_path / "o" / "results.csv").write_text("earlier")
+    before = snapshot(tmp_path)
+    [line] = ssd("train", *TINY, *overrides.split(), "out=o", status=2).err.splitlines()
+    assert message in line
+    assert snapshot(tmp_path) == before
+
+
+def test_a_users_own_files_are_not_overwritten(ssd, tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    assert "choose another out" in ssd("train", *TINY, "out=.", status=2).err
+    assert (tmp_path / "config.yaml").read_text() == "mine"
+
+
+@pytest.mark.parametrize("command", [[], ["--help"], ["train", "--help"], ["eval", "-h"]])
+def test_help_fits_a_screen_and_shows_examples(ssd, command):
+    lines = ssd(*command).out.splitlines()
+    assert len(lines) <= 24
+    assert any(line.startswith("  ssd ") and "=" in line for line in lines)
+
+
+def test_help_and_our_hydra_plugins_do_not_import_torch():
+    code = "import sys, ssd_lightning.cli.session, hydra_plugins.ssd_lightning_sweep; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -1,0 +1,64 @@
+import os
+import tarfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+
+from ssd_lightning.cli.main import run
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_account_and_a_cache_of_our_own(tmp_path_factory):
+    from huggingface_hub.constants import HF_HOME
+
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("WANDB_")]:
+            patch.delenv(name)
+        own = {"XDG_CACHE_HOME": home, "NETRC": home / "netrc", "WANDB_CONFIG_DIR": home, "HF_HOME": HF_HOME}
+        for name, value in (own | {"WANDB_ERROR_REPORTING": "false", "COLUMNS": 160}).items():
+            patch.setenv(name, str(value))
+        yield
+
+
+@pytest.fixture(scope="session")
+def real():
+    if "SSD_TEST_DATA" not in os.environ:
+        pytest.skip("needs real data: set SSD_TEST_DATA")
+    return Path(os.environ["SSD_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def voc_mini(real):
+    return real / "voc2007-mini" / "VOC2007"
+
+
+@pytest.fixture(scope="session")
+def voc_labels(real, tmp_path_factory):
+    """All of VOC2007's annotations, and a detector's results on its test split."""
+    folder = tmp_path_factory.mktemp("voc")
+    for name in ("voc2007-annotations", "voc2007-test-detections"):
+        with tarfile.open(real / f"{name}.tar.xz") as archive:
+            archive.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.fixture
+def ssd(capsys, tmp_path, monkeypatch):
+    """Runs the command in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments, status=0):
+        capsys.readouterr()
+        code = run([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        logs = "".join(path.read_text() for path in tmp_path.rglob("worker.log"))
+        assert code == status, out + err + logs
+        return SimpleNamespace(out=out, err=err)
+
+    return call

@@ -1,0 +1,96 @@
+"""With the same weights and settings, our presets compute what torchvision's SSDs do."""
+
+import pytest
+import torch
+from torch import nn
+from torchvision.models.detection import ssd300_vgg16, ssdlite320_mobilenet_v3_large
+
+from ssd_lightning.model import NMS
+from ssd_lightning.runs import assemble
+from ssd_lightning.training import SSDModule
+from tests.helpers import composed, targets
+
+CLASSES = ["a", "b", "c"]
+# No image is empty and no two objects share a best box: there torchvision departs from the paper.
+OBJECTS = targets([(0.11, 0.13, 0.42, 0.57, 0), (0.52, 0.31, 0.93, 0.88, 2)], [(0.23, 0.41, 0.79, 0.72, 1)])
+CASES = {
+    "ssd300": (ssd300_vgg16, ["anchors=ssd300_coco"]),
+    "ssdlite320": (ssdlite320_mobilenet_v3_large, ["backbone.reduced_tail=true", "backbone.eps=0.001"]),
+}
+
+
+def close(ours, theirs):
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+@pytest.fixture(scope="module", params=CASES)
+def pair(request):
+    make, overrides = CASES[request.param]
+    config = composed(f"experiment={request.param}", "backbone.pretrained=false", *overrides)
+    torch.manual_seed(0)
+    backbone = assemble.backbone(config)
+    normalisation = {"image_mean": (backbone.mean / 255).flatten(), "image_std": (backbone.std / 255).flatten()}
+    theirs = make(weights=None, weights_backbone=None, num_classes=4, topk_candidates=10**5, **normalisation)
+
+    # torchvision clips the widths and heights of its boxes, which for us is a spec with the shapes given outright.
+    spec = assemble.recipe(config).anchors
+    shapes = [spec.shapes(level).clamp(max=1).T for level in range(len(spec.grids))]
+    config["anchors"] |= {
+        "scales": [(width * height).sqrt().tolist() for width, height in shapes],
+        "ratios": [(width / height).tolist() for width, height in shapes],
+    }
+    ours = SSDModule(backbone, CLASSES, assemble.recipe(config))
+
+    images = nn.functional.interpolate(torch.rand(2, 3, 12, 12) * 255, backbone.size, mode="bilinear").byte()
+    for layer in theirs.modules():  # so that the signal survives untrained layers, and the scores differ
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = 1.0
+    with torch.no_grad():
+        calibration = nn.functional.interpolate(torch.randn(8, 3, 12, 12), backbone.size, mode="bilinear")
+        theirs.head(list(theirs.backbone(calibration).values())) if request.param == "ssdlite320" else None
+    head = ours.members[0].head
+    our_parts = (backbone.body, head.pyramid, head.classify, head.locate)
+    their_parts = (theirs.backbone, theirs.head.classification_head, theirs.head.regression_head)
+    tensors = [[tensor for part in parts for tensor in part.state_dict().values()] for parts in (our_parts, their_parts)]
+    for our, their in zip(*tensors, strict=True):
+        assert our.shape == their.shape
+        our.copy_(their)
+    with torch.no_grad():
+        yield ours.eval(), ours(images)[0], theirs.eval(), images / 255
+
+
+def test_default_boxes_and_raw_outputs_are_equal(pair):
+    _, found, theirs, images = pair
+    batch, _ = theirs.transform(images)
+    maps = list(theirs.backbone(batch.tensors).values())
+    close(found.anchors.boxes, theirs.anchor_generator(batch, maps)[0] / images.shape[-1])
+    outputs = theirs.head(maps)
+    assert outputs["cls_logits"].std() > 0.1
+    close(found.logits, outputs["cls_logits"])
+    close(found.offsets, outputs["bbox_regression"])
+
+
+def test_losses_are_equal(pair, monkeypatch):
+    ours, found, theirs, images = pair
+    monkeypatch.setattr(theirs, "training", True)  # gives losses, while its BatchNorm layers stay as they are
+    chosen = [OBJECTS.image == image for image in range(2)]
+    boxes = OBJECTS.boxes * images.shape[-1]
+    losses = theirs(images, [{"boxes": boxes[rows], "labels": OBJECTS.labels[rows] + 1} for rows in chosen])
+    recipe = ours.members[0].recipe
+    terms = recipe.loss(found, recipe.matcher(found.anchors, OBJECTS, found))
+    close(terms.classes.sum() / terms.weight.sum(), losses["classification"])
+    close(terms.boxes.sum() / terms.weight.sum(), losses["bbox_regression"])
+
+
+def test_detections_are_equal(pair):
+    _, found, theirs, images = pair
+    nms = NMS(theirs.nms_thresh, theirs.score_thresh, 10**5, theirs.detections_per_img)
+    ours = nms(found.boxes, found.scores)
+    for image, expected in enumerate(theirs(images)):
+        mine = ours[ours.image == image]
+        assert len(mine) == len(expected["scores"]) == nms.top
+        close(mine.scores, expected["scores"])
+        # Scores that differ only by rounding may change places, so each detection looks for its twin.
+        rows = torch.column_stack([mine.boxes, mine.labels + 1, mine.scores])
+        twins = torch.column_stack([expected["boxes"] / images.shape[-1], expected["labels"], expected["scores"]])
+        assert (rows[:, None] - twins).abs().amax(dim=2).amin(dim=1).max() < 1e-4

@@ -1,0 +1,71 @@
+import math
+
+import pytest
+import torch
+import torchvision
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ssd_lightning.model.nms
+from ssd_lightning.boxes import generalized_iou, iou
+from ssd_lightning.model import NMS, SSDCoder, TanhCoder
+from tests.helpers import cells, random_targets
+
+
+def test_overlaps_equal_torchvisions():
+    a, b = random_targets([30]).boxes, random_targets([20], seed=1).boxes
+    torch.testing.assert_close(iou(a[:, None], b), torchvision.ops.box_iou(a, b))
+    torch.testing.assert_close(generalized_iou(a[:, None], b), torchvision.ops.generalized_box_iou(a, b))
+
+
+def test_the_papers_coder_by_hand():
+    offsets = SSDCoder().encode(torch.tensor([[0.5, 0.0, 1.0, 0.25]]), cells(1))
+    assert offsets[0].tolist() == pytest.approx([2.5, -3.75, 5 * math.log(0.5), 5 * math.log(0.25)])
+
+
+@given(st.integers(0, 1000))
+def test_decoding_undoes_encoding(seed):
+    boxes, anchors, coder = random_targets([16], seed=seed).boxes, cells(4), SSDCoder()
+    torch.testing.assert_close(coder.decode(coder.encode(boxes, anchors), anchors), boxes)
+
+
+def test_the_tutorials_outputs_decode_as_published():
+    yx = [1, 0, 3, 2]
+    offsets = torch.zeros(16, 4)
+    offsets[[8, 10]] = torch.tensor([[-0.1108, 0.7986, 3.0404, 0.6010], [-0.4398, -0.1604, 3.9836, 0.8317]])[:, yx]
+    expected = torch.tensor([[0.4240, 0.0493, 0.7984, 0.3665], [0.3859, 0.4375, 0.7608, 0.7727]])[:, yx]
+    torch.testing.assert_close(TanhCoder().decode(offsets, cells(4))[[8, 10]], expected, atol=1e-4, rtol=0)
+
+
+def test_suppression_is_within_a_class_and_an_image():
+    boxes = torch.tensor([[0.1, 0.1, 0.5, 0.5], [0.1, 0.1, 0.5, 0.52]]).expand(3, 2, 4)
+    scores = torch.tensor([[[0.9, 0], [0.8, 0.7]], [[0, 0], [0.005, 0]], [[0, 0], [0.6, 0]]])
+    found = NMS()(boxes, scores)
+    assert (found.image.tolist(), found.labels.tolist()) == ([0, 0, 2], [0, 1, 0])
+    assert found.scores.tolist() == pytest.approx([0.9, 0.7, 0.6])
+
+
+@given(st.integers(0, 1000), st.integers(1, 60), st.sampled_from([0.1, 0.45, 0.8]))
+def test_stopping_early_gives_what_suppressing_everything_gives(seed, top, threshold):
+    boxes = random_targets([150], seed=seed).boxes
+    scores = torch.rand(150, 3, generator=torch.Generator().manual_seed(seed))
+    labels = torch.arange(3).repeat(150)
+    kept = torchvision.ops.batched_nms(boxes.repeat_interleave(3, 0), scores.flatten(), labels, threshold)[:top]
+    assert NMS(threshold, score=0, top=top)(boxes[None], scores[None]).scores.equal(scores.flatten()[kept])
+
+
+def test_an_untrained_models_many_boxes_never_reach_suppression(monkeypatch):
+    entered = []
+
+    def spy(boxes, scores, threshold):
+        entered.append((len(boxes), boxes.dtype))
+        return torchvision.ops.nms(boxes, scores, threshold)
+
+    monkeypatch.setattr(ssd_lightning.model.nms, "nms", spy)
+    found = NMS()(cells(90).boxes[None].half(), torch.full((1, 8100, 20), 0.05, dtype=torch.bfloat16))
+    assert entered == [(400, torch.float32)]
+    assert len(found) == 200
+
+
+def test_no_score_above_the_floor_gives_no_detections():
+    assert NMS()(cells(2).boxes.expand(2, 4, 4), torch.zeros(2, 4, 3)).boxes.shape == (0, 4)

@@ -1,0 +1,98 @@
+import pytest
+import timm
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from ssd_lightning import UserError
+from ssd_lightning.boxes import centres, sizes
+from ssd_lightning.model import (
+    SSDVGG16,
+    Anchors,
+    DepthwiseHead,
+    FusedHead,
+    MapShape,
+    MultiScaleHead,
+    PlainHead,
+    SSDCoder,
+    SSDLiteMobileNet,
+    TimmBackbone,
+    TutorialHead,
+)
+
+DESIGNS = [PlainHead([8]), DepthwiseHead([8]), TutorialHead(8), FusedHead(8)]
+SIDES = st.integers(1, 20)
+
+
+def head_for(maps, anchors, design):
+    return MultiScaleHead(maps, 3, anchors, design, SSDCoder(), background=True).eval()
+
+
+@pytest.mark.parametrize("design", DESIGNS, ids=lambda design: type(design).__name__)
+@given(grids=st.lists(st.tuples(SIDES, SIDES), min_size=1, max_size=4), k=st.integers(1, 7), rows=SIDES, columns=SIDES)
+def test_a_head_fits_any_grids_k_and_maps(design, grids, k, rows, columns):
+    anchors = Anchors(sorted(grids, key=lambda grid: -grid[0] * grid[1]), k)
+    maps = [MapShape(4, (2 * rows, 2 * columns)), MapShape(6, (rows, columns))]
+    found = head_for(maps, anchors, design)([torch.rand(2, shape.channels, *shape.cells) for shape in maps])
+    assert found.scores.shape == (2, k * sum(rows * columns for rows, columns in grids), 3)
+    assert found.boxes.shape[1] == len(anchors.boxes())
+
+
+def test_outputs_and_default_boxes_are_in_the_same_order():
+    head = head_for([MapShape(1, (4, 5))], Anchors([(4, 5)], k=3, zoom=1), PlainHead(kernel=1))
+    for conv, channel in ((head.classify[0], 1 * 4 + 2), (head.locate[0], 1 * 4 + 3)):  # the second box of a cell
+        nn.init.zeros_(conv.weight).data[channel] = 9
+    map_ = torch.zeros(1, 1, 4, 5)
+    map_[0, 0, 1, 3] = 1
+    found = head([map_])
+    [[box, column]] = found.logits[0].nonzero().tolist()
+    assert (column, found.offsets[0].nonzero().tolist()) == (2, [[box, 3]])
+    assert centres(head.anchors.boxes[box]).tolist() == pytest.approx([3.5 / 5, 1.5 / 4])
+    assert sizes(head.anchors.boxes[box]).tolist() == pytest.approx([2**0.5 / 5, 2**-0.5 / 4])
+
+
+@pytest.mark.parametrize("size", [96, (100, 150)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "resnet18",
+        "test_vit",
+        "swin_tiny_patch4_window7_224",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("vgg16", "convnext_tiny", "mobilenetv2_100", "vit_small_patch14_dinov2", "efficientnet_b0")
+        ),
+    ],
+)
+def test_any_backbone_and_size_work_with_no_other_change(name, size):
+    backbone = TimmBackbone(name, pretrained=False, size=size)
+    maps = backbone(torch.zeros(2, 3, *backbone.size, dtype=torch.uint8))
+    assert head_for(backbone.maps, Anchors(), FusedHead(8))(maps).logits.shape == (2, 4 * (196 + 49 + 16), 4)
+    rows, columns = backbone.maps[0].cells
+    assert (columns > rows) == (backbone.size[1] > backbone.size[0])
+
+
+def test_a_frozen_backbone_stays_in_eval_mode():
+    backbone = TimmBackbone("test_resnet", pretrained=False, size=32).train()
+    assert not any(layer.training for layer in backbone.modules())
+    assert not any(parameter.requires_grad for parameter in backbone.parameters())
+
+
+def test_a_misspelt_backbone_gets_a_suggestion():
+    with pytest.raises(UserError, match="did you mean resnet34"):
+        TimmBackbone("resnett34")
+
+
+def test_ssdlites_mobilenet_computes_what_the_published_weights_do():
+    backbone, images = SSDLiteMobileNet(size=96).eval(), torch.rand(1, 3, 96, 96)
+    published = timm.create_model("mobilenetv3_large_100.ra_in1k", pretrained=True).eval()
+    torch.testing.assert_close(backbone.body(images)[1], published.forward_features(images), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_vgg_takes_every_fourth_unit_of_the_published_classifier():
+    body, published = SSDVGG16(size=64).body, timm.create_model("vgg16.tv_in1k", pretrained=True)
+    assert body.features[28].weight.equal(published.features[28].weight)
+    assert body.fc6.weight[2, 5, 1, 2] == published.pre_logits.fc1.weight[8, 5, 3, 6]
+    assert body.fc7.weight[2, 5] == published.pre_logits.fc2.weight[8, 20]

@@ -1,0 +1,45 @@
+import json
+from pathlib import Path
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from ssd_lightning.runs.folder import write_csv
+from tests.helpers import TINY, metrics, table
+from tests.runs.wandb_files import offline_run
+
+
+def test_with_no_login_each_variant_gets_a_whole_offline_wandb_run(ssd):
+    ssd("train", "-m", *TINY, "logger=wandb", "anchors.grids=[4],[4,2,1]", "nms.iou=0.45,0.6", "out=my-sweep")
+    folders = [Path("my-sweep") / row["run"] for row in table("my-sweep/results.csv")]
+    logged = [offline_run(folder) for folder in folders]
+    assert len({one.run.run_id for one in logged}) == 4
+    assert {(one.run.run_group, one.run.project) for one in logged} == {("my-sweep", "ssd_lightning")}
+
+    last, folder = logged[-1], folders[-1]
+    assert last.run.display_name == "anchors.grids=[4,2,1] nms.iou=0.6"
+    columns = {"anchors.grids": "[4,2,1]", "anchors.grids_count": 3, "anchors.grids_max": 4, "nms.iou": 0.6}
+    assert columns.items() <= last.config.items()
+    curves = [{name: row[name] for name in row if name[0] != "_"} for row in last.history if "epoch" in row]
+    assert curves == [{name: float(value) for name, value in row.items()} for row in table(folder / "history.csv")]
+    assert {"train/loss", "val/loss", "val/voc07_map", "val/voc07_ap/ellipse"} <= set(curves[0])
+    assert metrics(folder).items() <= last.summary.items()
+    assert last.exit_codes == [0]
+
+    assert len(list(last.files.glob("media/images/**/*.jpg"))) == 4
+    layers = [json.loads(path.read_text()) for path in last.files.glob("media/metadata/**/*.json")]
+    assert len(layers) == 8
+    assert {box["domain"] for layer in layers for box in layer["box_data"]} == {"pixel"}
+
+
+def test_tensorboard_gets_the_curves(ssd):
+    ssd("train", *TINY, "logger=tensorboard", "out=o")
+    events = EventAccumulator("o/tensorboard").Reload()
+    curve = [(int(row["epoch"]), pytest.approx(float(row["val/loss"]))) for row in table("o/history.csv")]
+    assert [(event.step, event.value) for event in events.Scalars("val/loss")] == curve
+    assert len(curve) == 2
+
+
+def test_text_stays_text_in_a_spreadsheet(tmp_path):
+    write_csv(tmp_path / "t.csv", [{"name": "=1+1", "number": -3.0}])
+    assert table(tmp_path / "t.csv") == [{"name": "'=1+1", "number": "-3.0"}]

@@ -1,0 +1,114 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torchvision.ops import box_iou
+
+import ssd_lightning.training.match
+from ssd_lightning.boxes import centres, iou
+from ssd_lightning.model import Anchors, DefaultBoxes
+from ssd_lightning.training import ATSSMatcher, SSDMatcher, TaskAlignedMatcher
+from tests.helpers import cells, predictions, random_targets, targets
+
+MATCHERS = [SSDMatcher(), ATSSMatcher(), TaskAlignedMatcher()]
+ANCHORS = DefaultBoxes(Anchors([8, 4], k=3, zoom=1.7))
+COUNTS = st.lists(st.integers(0, 8), min_size=1, max_size=4)
+
+
+def guesses(anchors, images):
+    generator = torch.Generator().manual_seed(0)
+    logits, offsets = (torch.randn(images, len(anchors), columns, generator=generator) for columns in (3, 4))
+    return predictions(anchors, logits, offsets)
+
+
+def positives(match, image=0):
+    return {box: row for box, row in enumerate(match.index[image].tolist()) if row >= 0}
+
+
+def test_the_tutorials_worked_example():
+    objects = targets([(149, 37, 180, 191, 0), (18, 68, 80, 195, 1)], size=224).normalized()
+    person = {2: 0.04782, 3: 0.02968, 6: 0.15542, 10: 0.15542, 7: 0.09284, 11: 0.09284, 14: 0.05848, 15: 0.03615}
+    horse = {4: 0.17905, 5: 0.10609, 8: 0.23959, 9: 0.13904, 12: 0.10276, 13: 0.06254}
+    for overlaps, expected in zip(iou(objects.boxes[:, None], cells(4).boxes), (person, horse), strict=True):
+        assert overlaps.tolist() == pytest.approx([expected.get(box, 0) for box in range(16)], abs=1e-5)
+    assert positives(SSDMatcher(0.4)(cells(4), objects)) in ({6: 0, 8: 1}, {10: 0, 8: 1})
+
+
+def test_two_objects_with_the_same_best_box_both_get_one():
+    match = SSDMatcher()(cells(2), targets([(0.1, 0.1, 0.6, 0.4, 0), (0, 0, 0.5, 0.45, 1)]))
+    assert positives(match) == {0: 1, 1: 0}
+
+
+def test_an_object_that_touches_no_free_box_gets_the_nearest():
+    match = SSDMatcher()(cells(2), targets([(0, 0, 0.3, 0.3, 0), (0.1, 0.4, 0.15, 0.45, 1)]))
+    assert positives(match) == {0: 0, 2: 1}
+
+
+def test_with_more_objects_than_boxes_the_best_fitting_are_served():
+    match = SSDMatcher()(cells(1), targets([(0, 0, 0.2, 0.2, 0), (0, 0, 0.6, 0.6, 1), (0, 0, 0.4, 0.4, 2)]))
+    assert positives(match) == {0: 1}
+
+
+def test_the_ignore_band_lies_below_the_threshold():
+    match = SSDMatcher(0.5, ignore_above=0.2)(cells(2), targets([(0, 0, 0.8, 0.5, 0)]))  # IoUs 0.625, 0.3, 0, 0
+    assert positives(match) == {0: 0}
+    assert (match.ignored & ~match.positive)[0].tolist() == [False, True, False, False]
+
+
+@given(COUNTS, st.integers(0, 1000))
+def test_the_papers_matcher_equals_a_plain_loop(counts, seed):
+    objects = random_targets(counts, seed=seed)
+    match = SSDMatcher(0.4)(ANCHORS, objects)
+    for image in range(len(counts)):
+        rows = (objects.image == image).nonzero()[:, 0].tolist()
+        overlaps = {row: box_iou(objects.boxes[[row]], ANCHORS.boxes)[0] for row in rows}
+        owners, forced = positives(match, image), set()
+        above = {box for row in rows for box in (overlaps[row] > 0.4).nonzero()[:, 0].tolist()}
+        for row in sorted(rows, key=lambda row: -overlaps[row].max()):
+            best = max(value for box, value in enumerate(overlaps[row].tolist()) if box not in forced)
+            [box, *_] = (box for box, owner in owners.items() if owner == row and overlaps[row][box] > best - 1e-6)
+            forced.add(box)
+        assert set(owners) == above | forced
+        assert all(owners[box] == max(rows, key=lambda row: overlaps[row][box]) for box in above - forced)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_atss_equals_a_plain_loop(seed):
+    objects = random_targets([1], seed=seed)
+    [box], overlap = objects.boxes, box_iou(objects.boxes, ANCHORS.boxes)[0]
+    distance = (centres(ANCHORS.boxes) - centres(box)).norm(dim=1)
+    near = torch.cat([distance[:192].argsort()[:27], 192 + distance[192:].argsort()[:27]])
+    inside = ((box[:2] < centres(ANCHORS.boxes)) & (centres(ANCHORS.boxes) < box[2:])).all(dim=1)
+    expected = {i for i in near.tolist() if inside[i] and overlap[i] >= overlap[near].mean() + overlap[near].std()}
+    chosen = set(positives(ATSSMatcher()(ANCHORS, objects)))
+    assert chosen == expected if expected else overlap[list(chosen)].tolist() == pytest.approx([overlap.max()])
+
+
+def test_task_alignment_by_hand():
+    scores = torch.tensor([0.2, 0.8, 0.9, 0.4])  # the object holds the centres of boxes 0 and 1, with IoUs 0.625 and 0.3
+    found = predictions(cells(2), scores.logit().view(1, 4, 1))
+    objects = targets([(0, 0, 0.8, 0.5, 0)])
+    match = TaskAlignedMatcher(top=2, beta=1)(cells(2), objects, found)
+    assert match.quality[0].tolist() == pytest.approx([0.125 / 0.24 * 0.625, 0.625, 0, 0])
+    assert positives(TaskAlignedMatcher(top=1, beta=1)(cells(2), objects, found)) == {1: 0}
+
+
+@pytest.mark.parametrize("matcher", MATCHERS, ids=lambda matcher: type(matcher).__name__)
+class TestEveryMatcher:
+    def test_a_batch_with_no_objects_is_all_background(self, matcher):
+        assert (matcher(ANCHORS, targets([], []), guesses(ANCHORS, 2)).labels == -1).all()
+
+    def test_an_object_that_holds_no_centre_is_still_learnt(self, matcher):
+        assert positives(matcher(cells(2), targets([(0.6, 0.05, 0.7, 0.1, 0)]), guesses(cells(2), 1))) == {1: 0}
+
+    def test_ignored_border_boxes_never_match(self, matcher):
+        anchors = cells(4, zoom=2, border="ignore")
+        match = matcher(anchors, random_targets([9]), guesses(anchors, 1))
+        assert set() < set(positives(match)) <= {5, 6, 9, 10}
+
+    def test_working_in_pieces_changes_nothing(self, matcher, monkeypatch):
+        objects, found = random_targets([5, 0, 9, 1]), guesses(ANCHORS, 4)
+        whole = matcher(ANCHORS, objects, found)
+        monkeypatch.setattr(ssd_lightning.training.match, "_PAIRS_AT_ONCE", 2 * len(ANCHORS))
+        assert matcher(ANCHORS, objects, found).index.equal(whole.index)
+        assert (objects.image[whole.index] == torch.arange(4)[:, None])[whole.positive].all()

@@ -1,0 +1,152 @@
+from dataclasses import replace
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from torch.utils.data import DataLoader
+
+from ssd_lightning import UserError
+from ssd_lightning.data import Augment, DetectionDataModule, Flip, ZoomOut
+from ssd_lightning.model import Anchors, FusedHead, TanhCoder, TimmBackbone, TutorialHead
+from ssd_lightning.training import (
+    SGD,
+    AdamW,
+    ATSSMatcher,
+    BCELoss,
+    FocalLoss,
+    MultiBoxLoss,
+    QualityFocalLoss,
+    Recipe,
+    SSDMatcher,
+    SSDModule,
+    TaskAlignedMatcher,
+)
+from tests.helpers import assert_same, quiet_trainer
+
+SMALL = Recipe(Anchors([4, 2, 1], k=3), TutorialHead(8))
+RECIPES = [
+    SMALL,
+    Recipe(Anchors([4], k=1), TutorialHead(8), TanhCoder(), SSDMatcher(0.4), BCELoss(), AdamW(0.01, 0), ema=0.9),
+    Recipe(Anchors([5, 3]), FusedHead(8), matcher=TaskAlignedMatcher(), loss=QualityFocalLoss()),
+]
+
+
+def build(recipes, frozen=True, **data_settings):
+    torch.manual_seed(0)
+    augment = Augment({"zoom": ZoomOut(2), "flip": Flip()})
+    data = DetectionDataModule(**{"size": 64, "batch_size": 8, "augment": augment} | data_settings)
+    return SSDModule(TimmBackbone("test_resnet", False, frozen, size=data.size), data.classes, recipes), data
+
+
+def fit(recipes, frozen=True, data_settings=None, ckpt_path=None, **settings):
+    module, data = build(recipes, frozen, **data_settings or {})
+    defaults = {"max_epochs": 2, "limit_train_batches": 3, "limit_val_batches": 1, "gradient_clip_val": 0.1}
+    quiet_trainer(**defaults | settings).fit(module, data, ckpt_path=ckpt_path)
+    return module
+
+
+def state(member):
+    return {name: value for name, value in member.state_dict().items() if isinstance(value, torch.Tensor)}
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_a_member_of_a_group_ends_with_the_weights_that_it_has_alone(precision):
+    group = fit(RECIPES, precision=precision)
+    for recipe, member in zip(RECIPES, group.members, strict=True):
+        [alone], [untrained] = fit(recipe, precision=precision).members, build(recipe)[0].members
+        assert_same(state(member), state(alone))
+        assert member.figures == alone.figures
+        assert not member.head.locate[0].weight.equal(untrained.head.locate[0].weight)
+
+
+def test_clipping_is_on_in_that_comparison():
+    clipped, free = fit(SMALL), fit(SMALL, gradient_clip_val=None)
+    assert not clipped.members[0].head.locate[0].weight.equal(free.members[0].head.locate[0].weight)
+
+
+def test_a_member_that_diverges_leaves_the_others_as_they_would_be():
+    wild, calm = fit([replace(RECIPES[2], optimizer=AdamW(1e30)), SMALL]).members
+    assert (wild.stop.status, calm.stop) == ("diverged", None)
+    assert_same(state(calm), state(fit(SMALL).members[0]))
+
+
+def test_it_works_in_a_users_own_trainer(tmp_path):
+    module, data = build(replace(SMALL, optimizer=SGD(), ema=0.9), frozen=False)
+    best = pl.callbacks.ModelCheckpoint(monitor="val/voc07_map", mode="max")
+    trainer = pl.Trainer(max_epochs=1, limit_train_batches=2, default_root_dir=tmp_path, callbacks=[best], devices=1)
+    trainer.fit(module, data)
+    [figures] = trainer.test(module, data, ckpt_path="best", weights_only=True)
+    assert {"test/loss", "test/map", "test/voc07_map", "test/voc07_ap/triangle"} <= set(figures)
+    [found] = trainer.predict(module, data)[0]
+    assert 1 < found.boxes.max() <= 256  # in the pixels of the originals
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_resumed_training_ends_as_an_undisturbed_one(tmp_path, workers):
+    keep = pl.callbacks.ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+    whole = fit(RECIPES, max_epochs=3, callbacks=[keep], enable_checkpointing=True)
+    resumed = fit(RECIPES, data_settings={"workers": workers}, max_epochs=3, ckpt_path=tmp_path / "epoch=0.ckpt")
+    for one, other in zip(whole.members, resumed.members, strict=True):
+        assert_same(state(one), state(other))
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_a_last_batch_of_one_image_trains_on_a_1x1_map(frozen):
+    module = fit(SMALL, frozen, {"size": 32, "batch_size": 191}, max_epochs=1)
+    assert (module.trainer.global_step, module.members[0].stop) == (2, None)
+    assert all(layer.training for layer in module.members[0].head.modules())
+
+
+def test_the_validation_loss_does_not_depend_on_the_batch_size():
+    losses = []
+    for batch_size in (64, 7, 1):
+        module, data = build(RECIPES, batch_size=batch_size)
+        quiet_trainer().validate(module, data, verbose=False)
+        losses.append([member.figures[0]["loss"] for member in module.members])
+    assert losses[1] == pytest.approx(losses[0], rel=1e-5)
+    assert losses[2] == pytest.approx(losses[0], rel=1e-5)
+
+
+def test_under_half_precision_boxes_are_matched_in_float32():
+    seen = set()
+
+    def matcher(anchors, targets, predictions):
+        product = targets.boxes @ anchors.boxes.T
+        seen.update(tensor.dtype for tensor in (product, predictions.boxes, predictions.scores))
+        return SSDMatcher()(anchors, targets)
+
+    fit(replace(SMALL, matcher=matcher), precision="bf16-mixed")
+    assert seen == {torch.float32}
+    with pytest.raises(UserError, match="would round the boxes"):
+        fit(SMALL, precision="bf16-true")
+
+
+def test_ema_is_the_average_by_hand_and_is_what_gets_scored():
+    class Watch(pl.Callback):
+        trained, scored = (), None
+
+        def on_train_batch_end(self, trainer, module, *args):
+            self.trained += (module.members[0].head.locate[0].bias.detach().clone(),)
+
+        def on_validation_batch_end(self, trainer, module, *args):
+            self.scored = module.members[0].head.locate[0].bias.detach().clone()
+
+    watch, recipe = Watch(), replace(SMALL, ema=0.15)
+    average = build(recipe)[0].members[0].head.locate[0].bias.detach()
+    module = fit(recipe, callbacks=[watch], max_epochs=1)
+    for decay, weight in zip((0, 1 / 10, 0.15), watch.trained, strict=True):
+        average = decay * average + (1 - decay) * weight
+    torch.testing.assert_close(watch.scored, average, atol=1e-7, rtol=0)
+    assert module.members[0].head.locate[0].bias.equal(watch.trained[-1])
+
+
+def test_each_matcher_overfits_a_few_real_images(voc_mini):
+    data = DetectionDataModule(voc_mini, size=128)
+    dataset = data.dataset("train")
+    batch = dataset.collate([dataset[index] for index in range(6)])
+    learnable = batch._replace(targets=batch.targets.learnable())
+    pairs = [(SSDMatcher(), MultiBoxLoss()), (ATSSMatcher(), FocalLoss()), (TaskAlignedMatcher(), QualityFocalLoss())]
+    recipes = [Recipe(Anchors([8, 4, 2]), FusedHead(64, 0), matcher=m, loss=loss) for m, loss in pairs]
+    module, trainer = SSDModule(TimmBackbone(size=128), data.classes, recipes), quiet_trainer(max_epochs=1)
+    trainer.fit(module, DataLoader([learnable] * 150, batch_size=None), DataLoader([batch], batch_size=None))
+    assert min(member.figures[0]["map_50"] for member in module.members) > 0.9
