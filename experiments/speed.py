@@ -65,7 +65,12 @@ def sweep(root):
 
     (ours, memory, together), (theirs, _, alone) = train("local"), train("basic")
     assert together == alone, "sharing changed a result"
-    return "Twelve tutorial variants, one epoch", f"{ours:.0f} s, {memory:.1f} GB", f"one by one: {theirs:.0f} s", theirs / ours
+    return (
+        "Twelve tutorial variants, one epoch",
+        f"{ours:.0f} s, {memory:.1f} GB",
+        f"one by one: {theirs:.0f} s",
+        theirs / ours,
+    )
 
 
 def augmentation(root, count=1000):
@@ -94,7 +99,10 @@ def augmentation(root, count=1000):
     torch.set_num_threads(1)
     cv2.setNumThreads(0)
     own()  # fills the system's file cache for both sides
-    decoders = lambda path: Image.open(path).convert("RGB"), lambda path: tv_tensors.Image(decode_image(str(path), "RGB"))
+    decoders = (
+        lambda path: Image.open(path).convert("RGB"),
+        lambda path: tv_tensors.Image(decode_image(str(path), "RGB")),
+    )
     ours, theirs = timed(own)[0], min(timed(lambda decode=decode: peer(decode))[0] for decode in decoders)
     torch.set_num_threads(threads)
     rates = f"{len(records) / ours:.0f} images/s", f"torchvision: {len(records) / theirs:.0f} images/s"
@@ -118,7 +126,12 @@ def scoring(root, images=5000, batch=50):
         flat, no = boxes.flatten(0, 1), torch.zeros(batch * 7, dtype=torch.bool)
         area, sizes = (flat[:, 2:] - flat[:, :2]).prod(1), torch.full((batch, 2), 640)
         targets = Targets(flat, labels.flatten(), image.repeat_interleave(7), no, no, area, image + first, sizes, 7)
-        ours.append((Detections(found.flatten(0, 1), scores.flatten(), guessed.flatten(), image.repeat_interleave(100)), targets))
+        ours.append(
+            (
+                Detections(found.flatten(0, 1), scores.flatten(), guessed.flatten(), image.repeat_interleave(100)),
+                targets,
+            )
+        )
         predictions = [{"boxes": found[i], "scores": scores[i], "labels": guessed[i]} for i in image]
         theirs.append((predictions, [{"boxes": boxes[i], "labels": labels[i]} for i in image]))
 
@@ -140,7 +153,9 @@ if __name__ == "__main__":
     parser.add_argument("root", type=Path, help="the VOC2007 folder")
     parser.add_argument("only", nargs="*", help=f"some of: {', '.join(benchmarks)}")
     options, machine = parser.parse_args(), environment()
-    print(f"{machine['cpu']}, {machine['threads']} threads, GPUs: {machine['gpus'] or 'none'}, torch {torch.__version__}\n")
+    print(
+        f"{machine['cpu']}, {machine['threads']} threads, GPUs: {machine['gpus'] or 'none'}, torch {torch.__version__}\n"
+    )
     print("| Work | ssd_lightning | Peer | Ratio |\n| --- | --- | --- | --- |")
     for name in options.only or benchmarks:
         work, ours, theirs, ratio = benchmarks[name](options.root)

@@ -73,7 +73,9 @@ def write_image(path, size=(100, 80), **options):
 
 
 def voc_object(box, name="cat", extra=""):
-    sides = "".join(f"<{side}>{value}</{side}>" for side, value in zip(("xmin", "ymin", "xmax", "ymax"), box, strict=True))
+    sides = "".join(
+        f"<{side}>{value}</{side}>" for side, value in zip(("xmin", "ymin", "xmax", "ymax"), box, strict=True)
+    )
     return f"<object><name>{name}</name>{extra}<bndbox>{sides}</bndbox></object>"
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchvision.ops import Conv2dNormActivation
 
 from ssd_lightning.model.backbone import MapShape
+from ssd_lightning.model.dropout import Dropout
 from ssd_lightning.model.pyramid import Cells, HeadDesign, approach
 from ssd_lightning.settings import BelowOne, Count, component
 
@@ -70,7 +71,7 @@ class TutorialHead(HeadDesign):
     dropout: BelowOne = 0.1
 
     def tap(self, channels: int) -> tuple[nn.Module, int]:
-        return nn.Sequential(nn.ReLU(), nn.Dropout(self.input_dropout), self._block(channels, 1)), self.channels
+        return nn.Sequential(nn.ReLU(), Dropout(self.input_dropout), self._block(channels, 1)), self.channels
 
     def derive(self, source: MapShape, cells: Cells, depth: int) -> tuple[nn.Module, int]:
         resize, stride = approach(source.cells, cells)
@@ -81,7 +82,7 @@ class TutorialHead(HeadDesign):
 
     def _block(self, channels: int, stride: int) -> nn.Module:
         conv = nn.Conv2d(channels, self.channels, 3, stride, padding=1)
-        return nn.Sequential(conv, nn.ReLU(), nn.BatchNorm2d(self.channels), nn.Dropout(self.dropout))
+        return nn.Sequential(conv, nn.ReLU(), nn.BatchNorm2d(self.channels), Dropout(self.dropout))
 
 
 @component

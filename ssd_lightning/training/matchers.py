@@ -18,10 +18,13 @@ class SSDMatcher:
 
     Attributes:
         ignore_above: Boxes whose best IoU lies between this and `threshold` are neither positive nor negative.
+        second_choice: Where two objects have the same best box, the one that fits it better keeps it. With this
+            the other gets its best free box, and without it none.
     """
 
     threshold: Fraction = 0.5
     ignore_above: Fraction | None = None
+    second_choice: bool = True
 
     def __post_init__(self) -> None:
         if self.ignore_above is not None and self.ignore_above > self.threshold:
@@ -30,11 +33,11 @@ class SSDMatcher:
             )
 
     def __call__(self, anchors: DefaultBoxes, targets: Targets, predictions: Predictions | None = None) -> Match:
-        wishes = []
+        wishes, choices = [], min(targets.most, len(anchors)) if self.second_choice else 1
 
         def claim(rows: slice) -> Tensor:
             overlap = iou(targets.boxes[rows, None], anchors.boxes)
-            wishes.append(_liking(targets.boxes[rows], overlap, anchors).topk(min(targets.most, len(anchors))))
+            wishes.append(_liking(targets.boxes[rows], overlap, anchors).topk(choices))
             return overlap
 
         overlap, index = strongest_claims(claim, anchors, targets)
@@ -129,8 +132,12 @@ def _one_to_one(liking: Tensor, wishes: Tensor, targets: Targets, boxes: int) ->
 
 
 def _liking(boxes: Tensor, overlap: Tensor, anchors: DefaultBoxes) -> Tensor:
-    """[rows, A], which ranks the default boxes by IoU, and those that do not touch an object by nearness."""
-    return overlap.where(overlap > 0, -_distance(boxes, anchors)).where(anchors.usable, -torch.inf)
+    """[rows, A], which ranks the default boxes by IoU, and equal ones by nearness.
+
+    Ties are common: all the boxes of one size inside a large object, or around a small one. An arbitrary
+    choice among them is one that the head cannot learn.
+    """
+    return (overlap - 1e-4 * _distance(boxes, anchors)).where(anchors.usable, -torch.inf)
 
 
 def _or_best(chosen: Tensor, boxes: Tensor, anchors: DefaultBoxes) -> Tensor:

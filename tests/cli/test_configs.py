@@ -37,4 +37,6 @@ def test_yaml_defaults_are_the_constructors():
 
 
 def test_a_presets_settings_do_not_leak_into_another_choice():
-    assert composed("experiment=tutorial", "matcher=atss", "loss=focal")["matcher"] == composed("matcher=atss")["matcher"]
+    assert (
+        composed("experiment=tutorial", "matcher=atss", "loss=focal")["matcher"] == composed("matcher=atss")["matcher"]
+    )

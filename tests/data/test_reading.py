@@ -57,7 +57,9 @@ def test_coco_ids_with_gaps_map_to_labels_and_back(tmp_path):
         {"image_id": "b", "category_id": 90, "bbox": [10, 20, 30, 40], "area": 55},
         {"image_id": "b", "category_id": 0, "bbox": [40, 20, -30, 40], "iscrowd": 1},
     ]
-    write_coco(tmp_path / "annotations/instances_val2017.json", ["a", "b"], objects, {90: "x", 0: "y"}, tmp_path / "val2017")
+    write_coco(
+        tmp_path / "annotations/instances_val2017.json", ["a", "b"], objects, {90: "x", 0: "y"}, tmp_path / "val2017"
+    )
     data = DetectionDataModule(tmp_path)
     [(_, targets)] = data.val_dataloader()
     assert (data.catalog.categories, data.catalog.scoring) == ({"y": 0, "x": 90}, "coco")
@@ -114,7 +116,9 @@ def test_a_rotated_photos_boxes_cover_their_objects(tmp_path, orientation, drawn
     stored.save(tmp_path / "a.png", exif=exif)
     seen = ImageOps.exif_transpose(Image.open(tmp_path / "a.png")) if drawn_on == "upright" else stored
     size = f"<size><width>{seen.width}</width><height>{seen.height}</height></size>"
-    (tmp_path / "a.xml").write_text(f"<annotation>{size}{voc_object(np.add(seen.getbbox(), (1, 1, 0, 0)))}</annotation>")
+    (tmp_path / "a.xml").write_text(
+        f"<annotation>{size}{voc_object(np.add(seen.getbbox(), (1, 1, 0, 0)))}</annotation>"
+    )
     [record] = catalog(tmp_path).split("all")
     assert record.size == (80, 100)
     assert tuple(record.boxes[0]) == Image.fromarray(read_image(record.image)).getbbox()
@@ -183,7 +187,11 @@ def test_the_fingerprint_follows_labels_and_images(tmp_path):
 def test_real_sets_have_their_known_counts(real, folder, splits, images, boxes, classes):
     found = catalog(real / folder)
     records = [record for split in splits for record in found.split(split)]
-    assert (len(records), sum(len(record.boxes) for record in records), len(found.categories)) == (images, boxes, classes)
+    assert (len(records), sum(len(record.boxes) for record in records), len(found.categories)) == (
+        images,
+        boxes,
+        classes,
+    )
 
 
 def test_voc2007_has_its_known_counts(voc_labels):

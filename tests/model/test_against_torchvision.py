@@ -51,7 +51,9 @@ def pair(request):
     head = ours.members[0].head
     our_parts = (backbone.body, head.pyramid, head.classify, head.locate)
     their_parts = (theirs.backbone, theirs.head.classification_head, theirs.head.regression_head)
-    tensors = [[tensor for part in parts for tensor in part.state_dict().values()] for parts in (our_parts, their_parts)]
+    tensors = [
+        [tensor for part in parts for tensor in part.state_dict().values()] for parts in (our_parts, their_parts)
+    ]
     for our, their in zip(*tensors, strict=True):
         assert our.shape == their.shape
         our.copy_(their)

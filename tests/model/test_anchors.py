@@ -33,7 +33,13 @@ def test_presets_have_the_published_number_of_boxes(override, count):
 
 @pytest.mark.parametrize(
     ("k", "ratios"),
-    [(1, [1]), (2, [1, 1]), (3, [1, 2, 1 / 2]), (6, [1, 1, 2, 1 / 2, 3, 1 / 3]), (7, [1, 2, 1 / 2, 3, 1 / 3, 4, 1 / 4])],
+    [
+        (1, [1]),
+        (2, [1, 1]),
+        (3, [1, 2, 1 / 2]),
+        (6, [1, 1, 2, 1 / 2, 3, 1 / 3]),
+        (7, [1, 2, 1 / 2, 3, 1 / 3, 4, 1 / 4]),
+    ],
 )
 def test_k_alone_decides_the_shapes(k, ratios):
     width, height = Anchors(grids=[8], k=k, zoom=2).shapes(0).T

@@ -20,6 +20,7 @@ from ssd_lightning.model import (
     TimmBackbone,
     TutorialHead,
 )
+from ssd_lightning.model.dropout import Dropout
 
 DESIGNS = [PlainHead([8]), DepthwiseHead([8]), TutorialHead(8), FusedHead(8)]
 SIDES = st.integers(1, 20)
@@ -71,6 +72,14 @@ def test_any_backbone_and_size_work_with_no_other_change(name, size):
     assert head_for(backbone.maps, Anchors(), FusedHead(8))(maps).logits.shape == (2, 4 * (196 + 49 + 16), 4)
     rows, columns = backbone.maps[0].cells
     assert (columns > rows) == (backbone.size[1] > backbone.size[0])
+
+
+def test_dropout_drops_its_share_and_keeps_the_mean():
+    torch.manual_seed(0)
+    ones = torch.ones(9, 101, 7, 15)
+    dropped = Dropout(0.25)(ones)
+    assert ((dropped == 0).float().mean(), dropped.mean()) == pytest.approx((0.25, 1), abs=0.01)
+    assert Dropout(0.25).eval()(ones).equal(ones)
 
 
 def test_a_frozen_backbone_stays_in_eval_mode():

@@ -14,14 +14,29 @@ WHOLE = (*TINY, "trainer.limit_val_batches=1.0")
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     out = tmp_path_factory.mktemp("trained")
-    assert run(["train", "-m", *WHOLE, "backbone.name=resnet18", "backbone.pretrained=true", "nms.iou=0.3,0.6", f"out={out}"]) == 0
+    assert (
+        run(
+            [
+                "train",
+                "-m",
+                *WHOLE,
+                "backbone.name=resnet18",
+                "backbone.pretrained=true",
+                "nms.iou=0.3,0.6",
+                f"out={out}",
+            ]
+        )
+        == 0
+    )
     return [out / row["run"] for row in table(out / "results.csv")]
 
 
 def test_a_checkpoint_alone_scores_to_its_runs_figures(ssd, trained):
     Path("copy.ckpt").write_bytes((trained[1] / "best.ckpt").read_bytes())
     ssd("eval", "checkpoint=copy.ckpt", "out=o")
-    assert metrics("o") == {name: value for name, value in metrics(trained[1]).items() if name not in ("epoch", "seconds")}
+    assert metrics("o") == {
+        name: value for name, value in metrics(trained[1]).items() if name not in ("epoch", "seconds")
+    }
     assert Path("copy.ckpt").stat().st_size < 200_000  # the frozen backbone is not in it
 
 

@@ -6,7 +6,17 @@ import pytest
 import torch
 import yaml
 
-from tests.helpers import TINY, assert_same, assert_same_sweeps, metrics, snapshot, table, voc_object, weights, write_voc
+from tests.helpers import (
+    TINY,
+    assert_same,
+    assert_same_sweeps,
+    metrics,
+    snapshot,
+    table,
+    voc_object,
+    weights,
+    write_voc,
+)
 
 GRID = ("anchors.grids=[4],[4,2,1]", "matcher.threshold=0.4,0.5", "nms.iou=0.3,0.6")
 

@@ -30,7 +30,9 @@ def first_box_matches(box=(0, 0, 0.5, 0.5), boxes=4, **more):
 
 def two_way(class_logits):
     """Logits against a background of 0, so that a negative's loss is log(1 + exp(logit))."""
-    return torch.stack([torch.zeros(len(class_logits)), torch.tensor(class_logits).float()], dim=1)[None].requires_grad_()
+    return torch.stack([torch.zeros(len(class_logits)), torch.tensor(class_logits).float()], dim=1)[
+        None
+    ].requires_grad_()
 
 
 def test_mining_takes_the_three_hardest_negatives_and_never_a_positive():

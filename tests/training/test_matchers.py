@@ -31,12 +31,22 @@ def test_the_tutorials_worked_example():
     horse = {4: 0.17905, 5: 0.10609, 8: 0.23959, 9: 0.13904, 12: 0.10276, 13: 0.06254}
     for overlaps, expected in zip(iou(objects.boxes[:, None], cells(4).boxes), (person, horse), strict=True):
         assert overlaps.tolist() == pytest.approx([expected.get(box, 0) for box in range(16)], abs=1e-5)
-    assert positives(SSDMatcher(0.4)(cells(4), objects)) in ({6: 0, 8: 1}, {10: 0, 8: 1})
+    assert positives(SSDMatcher(0.4)(cells(4), objects)) == {10: 0, 8: 1}
 
 
 def test_two_objects_with_the_same_best_box_both_get_one():
     match = SSDMatcher()(cells(2), targets([(0.1, 0.1, 0.6, 0.4, 0), (0, 0, 0.5, 0.45, 1)]))
     assert positives(match) == {0: 1, 1: 0}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_without_second_choices_the_better_fit_keeps_the_box_in_any_order(order):
+    objects = targets([(0.1, 0.1, 0.6, 0.4, 0), (0, 0, 0.5, 0.45, 1)][::order])
+    assert SSDMatcher(second_choice=False)(cells(2), objects).labels.tolist() == [[1, -1, -1, -1]]
+
+
+def test_of_equal_boxes_the_nearest_is_forced():
+    assert positives(SSDMatcher()(cells(5), targets([(0.1, 0.1, 0.9, 0.9, 0)]))) == {12: 0}
 
 
 def test_an_object_that_touches_no_free_box_gets_the_nearest():
@@ -66,7 +76,7 @@ def test_the_papers_matcher_equals_a_plain_loop(counts, seed):
         above = {box for row in rows for box in (overlaps[row] > 0.4).nonzero()[:, 0].tolist()}
         for row in sorted(rows, key=lambda row: -overlaps[row].max()):
             best = max(value for box, value in enumerate(overlaps[row].tolist()) if box not in forced)
-            [box, *_] = (box for box, owner in owners.items() if owner == row and overlaps[row][box] > best - 1e-6)
+            [box, *_] = (box for box, owner in owners.items() if owner == row and overlaps[row][box] > best - 1e-4)
             forced.add(box)
         assert set(owners) == above | forced
         assert all(owners[box] == max(rows, key=lambda row: overlaps[row][box]) for box in above - forced)
@@ -85,7 +95,9 @@ def test_atss_equals_a_plain_loop(seed):
 
 
 def test_task_alignment_by_hand():
-    scores = torch.tensor([0.2, 0.8, 0.9, 0.4])  # the object holds the centres of boxes 0 and 1, with IoUs 0.625 and 0.3
+    scores = torch.tensor(
+        [0.2, 0.8, 0.9, 0.4]
+    )  # the object holds the centres of boxes 0 and 1, with IoUs 0.625 and 0.3
     found = predictions(cells(2), scores.logit().view(1, 4, 1))
     objects = targets([(0, 0, 0.8, 0.5, 0)])
     match = TaskAlignedMatcher(top=2, beta=1)(cells(2), objects, found)
