@@ -154,7 +154,7 @@ if __name__ == "__main__":
     parser.add_argument("only", nargs="*", help=f"some of: {', '.join(benchmarks)}")
     options, machine = parser.parse_args(), environment()
     print(
-        f"{machine['cpu']}, {machine['threads']} threads, GPUs: {machine['gpus'] or 'none'}, torch {torch.__version__}\n"
+        f"{machine['cpu']}, {machine['threads']} threads, GPUs: {machine['gpus']}, torch {torch.__version__}\n"
     )
     print("| Work | ssd_lightning | Peer | Ratio |\n| --- | --- | --- | --- |")
     for name in options.only or benchmarks:

@@ -6,7 +6,7 @@ other image pay for its padding.
 """
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +28,11 @@ class Targets:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def pin_memory(self) -> "Targets":
+        """What a DataLoader calls, so that the copy to a GPU does not block."""
+        tensors: dict[str, Any] = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, **{name: tensor.pin_memory() for name, tensor in tensors.items()})
 
     def normalized(self) -> "Targets":
         """With boxes as float32 fractions of their image, as the model sees them."""

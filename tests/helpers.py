@@ -132,7 +132,11 @@ def assert_same_sweeps(a, b):
 
 
 def snapshot(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
+    return {
+        path: path.read_bytes()
+        for path in Path(folder).rglob("*")
+        if path.is_file() and path.suffix != ".lock" and path.name != ".lock"
+    }
 
 
 def composed(*overrides):

@@ -64,6 +64,8 @@ class Composer:
         self.fixed = {self.parse(text).key_or_group for text in typed if not self.parse(text).is_sweep_override()}
         with explained():
             self.master = self.hydra.compose_config(self.name, self.overrides, RunMode.MULTIRUN)
+        if "direction" in self.master.hydra.sweeper and "hydra.sweeper.direction" not in keys:
+            self.overrides.append("hydra.sweeper.direction=maximize")  # every monitor is a score, and no loss
         self.sweeping |= self.master.hydra.mode == RunMode.MULTIRUN
         if not self.sweeping and (swept := keys - self.fixed):
             raise UserError(f"{min(swept)} has several values: add -m to sweep them, or write a list as '[a,b]'.")

@@ -60,7 +60,7 @@ class Session:
                     self.sweep.run([self._job(typed)], here=not executor.machine.remote)
             except (KeyboardInterrupt, SystemExit):  # Lightning turns the first into the second
                 if self.sweep.runs:
-                    self._say_how_to_resume(out)
+                    self._say_how_to_resume(out, executor.machine.remote)
                 return 130
             finally:
                 self.sweep.write_results()
@@ -105,7 +105,7 @@ class Session:
             self._jobs[key] = Job.of(config, command.keys, typed, swept)
         return self._jobs[key]
 
-    def _say_how_to_resume(self, out: Path) -> None:
+    def _say_how_to_resume(self, out: Path, remote: bool) -> None:
         options = self.options
         flags = ["-m"] * options.multirun
         flags += [
@@ -113,7 +113,8 @@ class Session:
         ]
         overrides = [text for text in options.overrides if not text.lstrip("+").startswith("out=")]
         command = shlex.join(["ssd", self.command, *flags, *overrides, f"out={out}"])
-        print(f"Stopped. To resume from the last finished epoch: {command}", file=sys.stderr)
+        what = "The cluster's jobs go on. To follow them again" if remote else "To resume from the last finished epoch"
+        print(f"Stopped. {what}: {command}", file=sys.stderr)
 
 
 def _score(run: Run) -> float:

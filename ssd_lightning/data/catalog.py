@@ -67,7 +67,7 @@ class Catalog:
         """What a user should know about the splits used so far."""
         sizes = ", ".join(f"{len(records):,} {name}" for name, records in self._ready.items())
         notes = [f"{self.root}: {sizes} images; {len(self.categories)} classes."]
-        if "val" in self._ready and self._holds_out:
+        if "val" in self._ready and self.holds_out:
             notes.append("The validation images are held out of the training split.")
         return notes + self._repairs.notes()
 
@@ -84,13 +84,13 @@ class Catalog:
         return total.hexdigest()
 
     @cached_property
-    def _holds_out(self) -> bool:
+    def holds_out(self) -> bool:
         """Whether the validation split is missing or lies inside the training split."""
         return {record.key for record in self._listed["val"]} <= {record.key for record in self._listed["train"]}
 
     @cached_property
     def _train_and_val(self) -> dict[str, list[Record]]:
-        listed, val = self._listed["train"], [] if self._holds_out else self._listed["val"]
+        listed, val = self._listed["train"], [] if self.holds_out else self._listed["val"]
         scored = {record.key for record in val + self._listed["test"]}
         train = [record for record in listed if record.key not in scored]
         if len(train) < len(listed):

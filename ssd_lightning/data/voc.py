@@ -74,6 +74,8 @@ class _Year:
         lines = self.lists[split].read_text(encoding="utf-8-sig", errors="replace").splitlines()
         stems = dict.fromkeys(line.strip() for line in lines if line.strip())
         if missing := [stem for stem in stems if stem not in self.annotations]:
+            if split == "test" and len(missing) == len(stems):
+                return []  # its labels are kept secret, as VOC2012's are
             raise UserError(
                 f"{self.lists[split]} lists {missing[0]!r}, which has no XML file: add it or drop the line."
             )

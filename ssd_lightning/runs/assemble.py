@@ -64,7 +64,10 @@ def trainer(
         theirs = build(settings.get(name) or [], f"trainer.{name}")
         given[name] = [*ours, *(theirs if isinstance(theirs, list) else [theirs])]
     own = {name: value for name, value in settings.items() if name not in given}
-    return build(_REPLACED | own, "trainer", **given)
+    built = build(_REPLACED | own, "trainer", **given)
+    # Signals belong to the command or the cluster's job. Lightning's handler would broadcast in the middle of a step.
+    built._signal_connector.register_signal_handlers = lambda: None
+    return built
 
 
 def ranks(config: Config) -> int:

@@ -15,6 +15,7 @@ from ssd_lightning.runs.checkpoint import Checkpoint
 from ssd_lightning.runs.config import Config, build
 from ssd_lightning.runs.folder import Figures, Group, Run
 from ssd_lightning.runs.progress import ProgressFile
+from ssd_lightning.runs.provenance import environment
 from ssd_lightning.training import Member, SSDModule
 
 
@@ -59,4 +60,5 @@ def _score_saved(config: Config) -> Figures:
 def _finish(run: Run, figures: Figures, more: Figures) -> None:
     split = run.config["split"]
     run.write_metrics({f"{split}/{name}": value for name, value in figures.items()} | more)
+    run.write_environment(environment())
     run.end("finished")

@@ -47,14 +47,12 @@ class Run:
     def save(self) -> None:
         write_json(self.folder / "run.json", {"format": FORMAT} | without(asdict(self), "folder"))
 
-    def start(self, config: Config, environment: Mapping[str, Any]) -> None:
-        self.end("pending")
+    def write_config(self, config: Config) -> None:
         # Hydra would take ${...} in a path for an interpolation.
         write_text(
             self.folder / "config.yaml",
             yaml.safe_dump(config, sort_keys=False, allow_unicode=True).replace("${", "\\${"),
         )
-        write_json(self.folder / "environment.json", environment)
 
     def end(self, status: Status, error: str = "") -> None:
         self.status, self.error = status, error
@@ -69,12 +67,19 @@ class Run:
         return yaml.safe_load((self.folder / "config.yaml").read_text(encoding="utf-8").replace("\\${", "${"))
 
     @property
+    def group_folder(self) -> Path | None:
+        return (self.folder / self.group).resolve() if self.group else None
+
+    @property
     def best(self) -> Path:
         return self.folder / "best.ckpt"
 
     @property
     def metrics(self) -> Figures:
         return read_json(self.folder / "metrics.json") if self.status == "finished" else {}
+
+    def write_environment(self, environment: Mapping[str, Any]) -> None:
+        write_json(self.folder / "environment.json", environment)
 
     def write_metrics(self, metrics: Figures) -> None:
         write_json(self.folder / "metrics.json", metrics)
@@ -85,10 +90,17 @@ class Run:
 
 @dataclass
 class Group:
-    """What one worker does: several trainings, each of which serves the runs that differ only in `nms`."""
+    """What one worker does: several trainings, each of which serves the runs that differ only in `nms`.
+
+    Attributes:
+        resumes: It goes on from what its folder holds.
+        joining: The runs that a resuming group did not have before.
+    """
 
     folder: Path
     trainings: list[list[Run]]
+    resumes: bool = False
+    joining: list[Run] = field(default_factory=list)
 
     @classmethod
     def new(cls, out: Path, trainings: list[list[Run]]) -> "Group":
@@ -103,19 +115,27 @@ class Group:
         return cls(folder, [[Run.read((folder / run).resolve()) for run in training] for training in trainings])
 
     def save(self) -> None:
-        """Start afresh, as the group of its runs."""
-        for stale in (self.last, self.progress):
+        """As the group of its runs. One that does not resume starts from nothing."""
+        for stale in [self.progress] if self.resumes else [self.progress, self.last, self.trained]:
             stale.unlink(missing_ok=True)
         trainings = [[_relative(run.folder, self.folder) for run in training] for training in self.trainings]
         write_json(self.folder / "group.json", {"trainings": trainings})
         for run in self.runs:
-            run.group = _relative(self.folder, run.folder)
-            run.save()
+            if not self.resumes or run in self.joining:
+                run.group = _relative(self.folder, run.folder)
+                run.save()
+
+    def owns(self, run: Run) -> bool:
+        """A run that failed in it may have gone to another group."""
+        return run.group_folder == self.folder
+
+    def waiting(self, runs: Sequence[Run]) -> list[Run]:
+        """Those of these runs that it has yet to finish."""
+        return [run for run in runs if run.status == "pending" and self.owns(run)]
 
     def fail(self, error: str) -> None:
-        for run in Group.read(self.folder).runs:
-            if run.status == "pending":
-                run.end("failed", error)
+        for run in self.waiting(Group.read(self.folder).runs):
+            run.end("failed", error)
 
     @property
     def runs(self) -> list[Run]:
@@ -124,6 +144,11 @@ class Group:
     @property
     def last(self) -> Path:
         return self.folder / "last.ckpt"
+
+    @property
+    def trained(self) -> Path:
+        """Exists once its training is over, and only scoring is left."""
+        return self.folder / "trained"
 
     @property
     def progress(self) -> Path:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ssd_lightning.errors import UserError
-from ssd_lightning.runs.folder import Figures, Run
+from ssd_lightning.runs.folder import Figures, Run, Status
 from ssd_lightning.structures import Detections
 
 
@@ -25,7 +25,7 @@ class Picture:
 class Outcome:
     """How a run ended. One that diverged or failed has no metrics or pictures."""
 
-    status: str
+    status: Status
     metrics: Figures
     pictures: Sequence[Picture]
     classes: Sequence[str]

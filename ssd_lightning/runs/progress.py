@@ -13,10 +13,10 @@ _INTERVAL = 1.0  # seconds
 
 
 class ProgressFile(pl.Callback):
-    """Counts the batches of a fit, or of an evaluation alone. `scores` gives the runs' best scores so far."""
+    """Counts the batches of a fit, or of an evaluation alone. `standing` gives what else the file is to say."""
 
-    def __init__(self, path: Path, scores: Callable[[], dict[str, float]] = dict) -> None:
-        self.path, self.scores = path, scores
+    def __init__(self, path: Path, standing: Callable[[], dict[str, Any]] = dict) -> None:
+        self.path, self.standing = path, standing
         self.done = self.total = self.epochs = self.resumed_at = 0
         self.started = self.written = 0.0
 
@@ -53,6 +53,5 @@ class ProgressFile(pl.Callback):
             "epochs": self.epochs,
             "fraction": self.done / max(1, self.total),
             "seconds_left": pace * (self.total - self.done),
-            "scores": self.scores(),
         }
-        write_json(self.path, progress)
+        write_json(self.path, progress | self.standing())

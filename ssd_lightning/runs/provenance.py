@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ssd_lightning.files import digest, file_digest
-from ssd_lightning.runs.config import Config, is_ours, target_of, targets
+from ssd_lightning.runs.config import Config, is_ours, target_of, targets, without
 
 _PACKAGE = Path(__file__).parents[1]
 _LIBRARIES = (
@@ -26,19 +26,26 @@ _LIBRARIES = (
 )
 
 
-def code_digest(config: Config) -> str:
-    """Of this package's source, and of the files that define the config's other `_target_`s."""
+# At import, so that it stands for the code that is running even if the files change later.
+_SOURCE = digest([file_digest(path) for path in sorted(_PACKAGE.rglob("*.py"))])
+
+
+def identity(config: Config, files: str) -> str:
+    """Stands for all that decides a result: the settings, a fingerprint of the `files` that they name, this
+    package's source, and the modules of the config's other `_target_`s."""
+    config = without(config, "logger", "data.workers")
     found = [target_of({"_target_": name}, key) for key, name in targets(config).items()]
-    files = {getattr(inspect.getmodule(target), "__file__", None) for target in found if not is_ours(target)}
-    return digest(_own_digest(), sorted(file_digest(Path(file)) for file in files if file))
+    modules = {getattr(inspect.getmodule(target), "__file__", None) for target in found if not is_ours(target)}
+    return digest(config, files, _SOURCE, sorted(file_digest(Path(module)) for module in modules if module))
 
 
+@cache
 def environment() -> dict[str, Any]:
     return {
         "commit": _commit(),
-        "source": _own_digest(),
+        "source": _SOURCE,
         "python": platform.python_version(),
-        "libraries": _versions(),
+        "libraries": {name: version(name) for name in _LIBRARIES},
         "system": platform.platform(),
         "cpu": torch.cpu.get_capabilities().get("cpu_name") or platform.machine(),
         "threads": torch.get_num_threads(),
@@ -46,17 +53,6 @@ def environment() -> dict[str, Any]:
     }
 
 
-@cache
-def _versions() -> dict[str, str]:
-    return {name: version(name) for name in _LIBRARIES}
-
-
-@cache
-def _own_digest() -> str:
-    return digest([file_digest(path) for path in sorted(_PACKAGE.rglob("*.py"))])
-
-
-@cache
 def _commit() -> str | None:
     """The checkout's, where the package runs from one."""
     if not (_PACKAGE.parent / ".git").exists():

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
+import torch
 from pytorch_lightning.plugins import TorchCheckpointIO
 
 from ssd_lightning.runs.checkpoint import Checkpoint, save
@@ -16,7 +17,7 @@ from ssd_lightning.training import SSDModule
 
 
 class Recorder(pl.Callback):
-    """Writes each run's `best.ckpt` and history, and the group's `last.ckpt`, which holds its own state too.
+    """Writes each training's `best.ckpt`, each run's history, and the group's `last.ckpt`.
 
     Attributes:
         histories: For each member, a row of figures for each epoch.
@@ -38,9 +39,21 @@ class Recorder(pl.Callback):
         """That the group has taken, over all its resumes."""
         return time.monotonic() - self._origin
 
-    def scores(self) -> dict[str, float]:
-        pairs = zip(self.group.trainings, self.best, strict=True)
-        return {run.identity: best for runs, best in pairs for run in runs if best is not None}
+    def standing(self) -> dict[str, Any]:
+        """By run: the best scores so far, and the status of those that have stopped."""
+        scores: dict[str, float] = {}
+        stopped: dict[str, str] = {}
+        for runs, best, member in zip(self.group.trainings, self.best, self.module.members, strict=True):
+            scores |= {run.identity: best for run in runs if best is not None}
+            stopped |= {run.identity: member.stop.status for run in runs if member.stop}
+        return {"scores": scores, "stopped": stopped}
+
+    def load(self, path: Path) -> None:
+        """The state of the module and of this callback from `last.ckpt`, with no more training."""
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        self.module.on_load_checkpoint(checkpoint)
+        self.module.load_state_dict(checkpoint["state_dict"])
+        self.load_state_dict(checkpoint["callbacks"][self.state_key])
 
     def on_train_batch_end(self, trainer: pl.Trainer, *args: Any) -> None:
         # Lightning would leave the last weights unscored, if the training ends between two validations.
@@ -60,9 +73,9 @@ class Recorder(pl.Callback):
             if best is None or score >= best:
                 self.best[index] = score
                 backbone = self._checksum or self.module.backbone.state_dict()
-                for run in runs if trainer.is_global_zero else []:
-                    config, head = self.configs[run.identity], member.head.state_dict()
-                    Checkpoint(config, self.categories, trainer.current_epoch + 1, head, backbone).save(run.best)
+                if trainer.is_global_zero:  # the training's other runs get their copies at the end
+                    config, head = self.configs[runs[0].identity], member.head.state_dict()
+                    Checkpoint(config, self.categories, trainer.current_epoch + 1, head, backbone).save(runs[0].best)
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if not self.module.active:

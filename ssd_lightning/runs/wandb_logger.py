@@ -4,13 +4,15 @@ import os
 import shlex
 import shutil
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 import wandb
 from PIL import Image
 
+from ssd_lightning.errors import UserError, describe
 from ssd_lightning.runs.config import label, leaves
 from ssd_lightning.runs.folder import Figures, Run
 from ssd_lightning.runs.loggers import Logger, Outcome, Picture
@@ -44,6 +46,11 @@ class WandbLogger(Logger):
         patience: Positive = 30,
     ) -> None:
         self.project, self.entity, self.group, self.tags, self.patience = project, entity, group, tags, patience
+        for key, setting in (("project", {"project": project}), ("tags", {"run_tags": tuple(tags)})):
+            try:
+                wandb.Settings.model_validate(setting)
+            except (wandb.Error, ValueError) as error:
+                raise UserError(f"is refused by W&B ({describe(error)}): change it.", key) from None
         self._try_online = not offline
         self._live: Any = None
 
@@ -51,25 +58,28 @@ class WandbLogger(Logger):
         self._online(run, history, None)
 
     def finish(self, run: Run, history: Sequence[Figures], outcome: Outcome) -> None:
-        if not self._online(run, history, outcome) and _settings().mode != "disabled":
-            for stale in run.folder.glob("wandb/offline-run-*"):
-                shutil.rmtree(stale)
-            _log(self._open(run, "offline"), history, outcome)
+        if self._online(run, history, outcome):
+            return
+        with _survived():
+            if _settings().mode != "disabled":
+                for stale in run.folder.glob("wandb/offline-run-*"):
+                    shutil.rmtree(stale)
+                _log(self._open(run, "offline"), history, outcome)
 
     def _online(self, run: Run, history: Sequence[Figures], outcome: Outcome | None) -> bool:
         """Whether the service took it."""
         global _unreachable
-        if not self._try_online or _settings().mode != "online" or (_unreachable and self._live is None):
+        if not self._try_online or (_unreachable and self._live is None):
             return False
-        try:
-            if self._live is None and not wandb.login(prompt=False, verify=False):
-                return False
-            self._live = self._live or self._open(run, "online")
+        with _survived():
+            if self._live is None:
+                if _settings().mode != "online" or not wandb.login(prompt=False, verify=False):
+                    return False
+                self._live = self._open(run, "online")
             _log(self._live, history, outcome)
-        except Exception:  # no failure of the service may end a training
-            traceback.print_exc()
-            self._try_online, _unreachable = False, True
-        return self._try_online
+            return True
+        self._try_online, _unreachable = False, True
+        return False
 
     def _open(self, run: Run, mode: Mode) -> Any:
         settings = wandb.Settings(
@@ -122,6 +132,15 @@ def sync_command(out: Path) -> str | None:
     return None
 
 
+@contextmanager
+def _survived() -> Iterator[None]:
+    """No failure of W&B may end a training. The run's folder has all that was logged."""
+    try:
+        yield
+    except Exception:
+        traceback.print_exc()
+
+
 def _settings() -> Any:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # offline means that nothing leaves the machine
     return wandb.setup(wandb.Settings(silent=True)).settings
@@ -135,7 +154,8 @@ def _log(live: Any, history: Sequence[Figures], outcome: Outcome | None) -> None
         return
     if outcome.pictures:
         names = dict(enumerate(outcome.classes))
-        live.log({"val/examples": [_image(picture, names) for picture in outcome.pictures]})
+        # A key for each image, so that its panel shows that image across the runs.
+        live.log({f"examples/{number}": _image(picture, names) for number, picture in enumerate(outcome.pictures)})
     live.summary.update(outcome.metrics | {"status": outcome.status})
     live.finish(exit_code=int(outcome.status != "finished"))
 

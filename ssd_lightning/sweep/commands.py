@@ -17,7 +17,7 @@ from ssd_lightning.runs import assemble
 from ssd_lightning.runs.checkpoint import Checkpoint
 from ssd_lightning.runs.config import Config, build, merged, without
 from ssd_lightning.runs.evaluate import evaluate_group, scored_split
-from ssd_lightning.runs.provenance import code_digest
+from ssd_lightning.runs.provenance import identity
 from ssd_lightning.runs.train import train_group
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.jobs import Job
@@ -59,7 +59,7 @@ class Command(ABC):
             self.check_settings(job, machine)
         for job in jobs:
             files = self.check_files(job)
-            job.identity = digest(without(job.config, "logger", "data.workers"), files, code_digest(job.config))
+            job.identity = identity(job.config, files)
 
     def _once(self, make: Callable[[], T], *key: Any) -> T:
         """Most jobs of a sweep have the same data, backbone and trainer."""
@@ -102,6 +102,8 @@ class Train(Command):
         for key in ("limit_train_batches", "limit_val_batches"):
             if trainer.get(key) == 0:
                 raise UserError(f"trainer.{key} should be above 0: a run is chosen and ranked by its validation.")
+        if trainer.get("sync_batchnorm") and trainer["accelerator"] != "cuda" and assemble.ranks(config) > 1:
+            raise UserError("trainer.sync_batchnorm needs GPUs: set it to false.")
         if data.batch_size % assemble.ranks(config):
             ranks = assemble.ranks(config)
             raise UserError(f"data.batch_size={data.batch_size} is the total over {ranks} devices: use a multiple.")
@@ -109,13 +111,15 @@ class Train(Command):
     def check_files(self, job: Job) -> str:
         config = job.config
 
-        def read() -> tuple[str, str]:
+        def read() -> tuple[str, str, bool]:
             data = assemble.training_data(config)
             data.train_dataloader().dataset[0, 0]
-            return self._read(data, "train", "val"), data.catalog.scoring
+            return self._read(data, "train", "val"), data.catalog.scoring, data.catalog.holds_out
 
         labels = without(config["data"], "size", "batch_size", "workers")
-        fingerprint, scoring = self._once(read, labels, config["augment"])
+        fingerprint, scoring, holds_out = self._once(read, labels, config["augment"])
+        for key in {"data.seed", "data.holdout"} & set(job.swept) if not holds_out else ():
+            raise UserError(f"{key} has no effect beside a validation split: add data.val=null, or sweep seed.")
         self._once(lambda: bool(assemble.backbone(config)), config["backbone"], config["data"]["size"])
         monitors = [f"val/{name}" for name in headline_figures(scoring)]
         config["monitor"] = config["monitor"] or monitors[0]

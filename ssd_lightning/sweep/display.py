@@ -49,7 +49,7 @@ def display(console: Console, runs: Sequence[Run]) -> Iterator[None]:
 
 def _read(runs: Sequence[Run]) -> list[tuple[Run, Progress]]:
     runs = [Run.read(run.folder) for run in runs]
-    paths = {run.identity: (run.folder / run.group / "progress.json").resolve() for run in runs}
+    paths = {run.identity: (run.group_folder or run.folder) / "progress.json" for run in runs}
     groups: dict[Path, Progress] = {
         path: read_json(path) | {"path": path} if path.exists() else {} for path in set(paths.values())
     }
@@ -67,8 +67,9 @@ def _table(states: list[tuple[Run, Progress]], height: int) -> Table:
         short = " ".join(f"{key.rpartition('.')[2]}={label(value)}" for key, value in run.swept.items())
         name = Text(short or run.name, no_wrap=True)
         score = number(progress.get("scores", {}).get(run.identity))
-        if run.status != "pending" or not progress:
-            table.add_row(name, run.status.replace("pending", "waiting"), "", "", score)
+        status = progress.get("stopped", {}).get(run.identity, run.status)
+        if status != "pending" or not progress:
+            table.add_row(name, status.replace("pending", "waiting"), "", "", score)
         else:
             bar = ProgressBar(1, progress["fraction"], width=12)
             table.add_row(name, progress["state"], _epoch(progress), bar, score, _left(progress))

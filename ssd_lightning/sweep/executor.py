@@ -7,7 +7,7 @@ from pathlib import Path
 from ssd_lightning.runs.config import Config
 from ssd_lightning.runs.folder import Group
 from ssd_lightning.sweep.devices import Machine
-from ssd_lightning.sweep.worker import Work
+from ssd_lightning.sweep.worker import Failure, Work
 
 
 class Executor(ABC):
@@ -27,11 +27,12 @@ class Executor(ABC):
         """Returns when no run of these groups is pending any more."""
 
 
-def retry_or_fail(group: Group, out: Path, error: str, out_of_memory: bool) -> list[Group]:
-    """The halves to try in place of a group that ran out of memory. After any other error, its runs have failed."""
-    trainings = [runs for runs in Group.read(group.folder).trainings if any(run.status == "pending" for run in runs)]
-    if not out_of_memory or len(trainings) < 2:
-        group.fail(f"{error} Memory may have run out: lower data.batch_size." if out_of_memory else error)
+def retry_or_fail(group: Group, out: Path, failure: Failure) -> list[Group]:
+    """The halves to try in place of a group that failed. If there are none, its runs have failed."""
+    group = Group.read(group.folder)
+    trainings = [waiting for runs in group.trainings if (waiting := group.waiting(runs))]
+    if not failure.divisible or len(trainings) < 2:
+        group.fail(failure.error)
         return []
     halves = [Group.new(out, trainings[start::2]) for start in (0, 1)]
     for half in halves:

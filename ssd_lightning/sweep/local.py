@@ -3,10 +3,12 @@
 import multiprocessing
 import os
 import signal
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
+from typing import Any
 
 import torch
 from lightning_fabric.plugins.environments.lightning import find_free_network_port
@@ -17,7 +19,7 @@ from ssd_lightning.settings import Count, checked
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.executor import Executor, retry_or_fail
 from ssd_lightning.sweep.plan import assign
-from ssd_lightning.sweep.worker import Work, local_rank
+from ssd_lightning.sweep.worker import Failure, Work, local_rank
 
 
 class LocalExecutor(Executor):
@@ -36,27 +38,28 @@ class LocalExecutor(Executor):
         waiting, running = list(groups), list[_Worker]()
         try:
             while waiting or running:
-                config = (waiting[0] if waiting else running[0].group).runs[0].config
-                alike = [(group, group.runs[0].config) for group in waiting]
-                alike = [(group, other) for group, other in alike if self._devices(other) == self._devices(config)]
-                busy = {device for worker in running for device in worker.devices}
-                free = [device for device in self._devices(config) if device not in busy]
-                for place, devices in assign([self._wanted(other) for _, other in alike], free).items():
-                    group, other = alike[place]
-                    waiting.remove(group)
-                    running.append(_Worker(work, group, other["trainer"], devices, len(self._devices(config))))
-                wait(
-                    [report for worker in running for report in worker.reports]
-                    + [process.sentinel for worker in running for process in worker.processes]
-                )
+                for worker in self._start(work, waiting, running):
+                    waiting.remove(worker.group)
+                    running.append(worker)
+                wait([handle for worker in running for handle in worker.handles])
                 for worker in [worker for worker in running if worker.poll()]:
                     running.remove(worker)
                     worker.kill()
                     if worker.failure:
-                        waiting[:0] = retry_or_fail(worker.group, out, *worker.failure)
+                        waiting[:0] = retry_or_fail(worker.group, out, worker.failure)
         finally:
             for worker in running:
                 worker.kill()
+
+    def _start(self, work: Work, waiting: list[Group], running: list["_Worker"]) -> Iterator["_Worker"]:
+        """Workers for the waiting groups that fit on the free devices, of the kind that the first needs."""
+        queue = [(group, group.runs[0].config) for group in waiting]
+        pool = self._devices(queue[0][1]) if queue else []
+        queue = [(group, config) for group, config in queue if self._devices(config) == pool]
+        free = [device for device in pool if not any(device in worker.devices for worker in running)]
+        for place, devices in assign([self._wanted(config) for _, config in queue], free).items():
+            group, config = queue[place]
+            yield _Worker(work, group, config["trainer"], devices, len(pool))
 
     def _devices(self, config: Config) -> list[str]:
         on_gpus = config["trainer"]["accelerator"] == "cuda"
@@ -71,7 +74,7 @@ class _Worker:
 
     def __init__(self, work: Work, group: Group, trainer: Config, devices: list[str], all_devices: int) -> None:
         self.group, self.devices = group, devices
-        self.failure: tuple[str, bool] | None = None
+        self.failure: Failure | None = None
         self.processes, self.reports = [], []
         ranks = trainer["devices"]
         threads = max(1, torch.get_num_threads() * len(devices) // all_devices // ranks)
@@ -80,6 +83,7 @@ class _Worker:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
         if ranks > 1:
             environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port()), "NODE_RANK": "0"}
+            environment.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
         context = multiprocessing.get_context("forkserver")
         for rank in range(ranks):
             # With LOCAL_RANK set, Lightning takes the ranks as started, and does not run the command line again.
@@ -91,13 +95,21 @@ class _Worker:
             self.processes.append(process)
             self.reports.append(report)
 
+    @property
+    def handles(self) -> list[Any]:
+        """What becomes ready when there is news of it."""
+        return [*self.reports, *(process.sentinel for process in self.processes)]
+
     def poll(self) -> bool:
         """Whether it is over: every rank is done, or one has failed or died."""
         for process in self.processes:
             if process.exitcode is not None:
-                # The kernel kills a process that takes too much memory, most likely in its first epoch.
-                starved = process.exitcode == -signal.SIGKILL and not self.group.last.exists()
-                self.failure = f"Its worker died (exit code {process.exitcode}): run the command again.", starved
+                how = signal.strsignal(-process.exitcode) if process.exitcode < 0 else f"exit status {process.exitcode}"
+                error = (
+                    f"Its worker died ({how}): run the command again, with a lower data.batch_size if memory ran out."
+                )
+                # One that the kernel kills for its memory dies in its first epoch, when a split loses nothing.
+                self.failure = Failure(error, not self.group.last.exists())
                 return True
         for report in [report for report in self.reports if report.poll()]:
             with suppress(EOFError):  # it has died, which its exit code is about to say

@@ -51,8 +51,8 @@ def assign(wanted: Sequence[int], free: Sequence[str]) -> dict[int, list[str]]:
 def _shared(config: Config) -> Config:
     """What trainings must agree on to be a group. Under float16 they would share a loss scale."""
     frozen = config.get("backbone", {}).get("frozen") and config["trainer"]["precision"] != "16-mixed"
-    # A user's callback, such as early stopping, acts on the whole group.
-    sharing = frozen and "optimizer" in config and not config["trainer"].get("callbacks")
+    # A user's callback, such as early stopping, acts on the whole group, and so does a limit on time.
+    sharing = frozen and "optimizer" in config and not any(map(config["trainer"].get, ("callbacks", "max_time")))
     return without(config, "nms", *(MEMBER_KEYS if sharing else ()))
 
 

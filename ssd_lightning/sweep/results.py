@@ -6,29 +6,44 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from ssd_lightning.files import read_json, write_json
 from ssd_lightning.runs.config import label
 from ssd_lightning.runs.folder import Run, write_csv
 
 _BESIDE_THE_MONITOR = ("voc07_map", "map", "map_50", "loss")
 
 
-def write_results(out: Path, runs: Sequence[Run], keys: Sequence[str]) -> None:
-    """`results.csv`, in launch order. An earlier table that lists other runs is kept, under its date."""
-    path = out / "results.csv"
-    if path.exists():
-        with path.open(encoding="utf-8", newline="") as file:
-            earlier = {row.get("run") for row in csv.DictReader(file)}
-        if not earlier <= {run.folder.name for run in runs}:
-            path.rename(out / f"results-{datetime.fromtimestamp(path.stat().st_mtime):%Y-%m-%d_%H-%M-%S.%f}.csv")
-    rows = [
-        {key: _cell(run, key) for key in keys} | {"status": run.status, "run": run.folder.name} | run.metrics
-        for run in runs
-    ]
-    write_csv(path, [row | {"error": run.error} for row, run in zip(rows, runs, strict=True)])
+def list_runs(out: Path, runs: Sequence[Run], keys: Sequence[str]) -> None:
+    """Says in `sweep.json` what the table is to show. A table of other runs is kept, under its date."""
+    path, names = out / "results.csv", [run.folder.name for run in runs]
+    with writing(out):
+        if path.exists():
+            with path.open(encoding="utf-8", errors="replace", newline="") as file:
+                earlier = {row.get("run") for row in csv.DictReader(file)}
+            if not earlier or not earlier <= set(names):
+                path.rename(out / f"results-{datetime.fromtimestamp(path.stat().st_mtime):%Y-%m-%d_%H-%M-%S.%f}.csv")
+        write_json(out / "sweep.json", {"keys": keys, "runs": names})
+
+
+def write_results(out: Path) -> None:
+    """`results.csv`, in launch order."""
+    with writing(out):
+        listed = read_json(out / "sweep.json")
+        runs = [Run.read(out / name) for name in listed["runs"]]
+        rows = [{key: _cell(run, key) for key in listed["keys"]} for run in runs]
+        for row, run in zip(rows, runs, strict=True):
+            row |= {"status": run.status, "run": run.folder.name} | run.metrics | {"error": run.error}
+        write_csv(out / "results.csv", rows)
+
+
+def writing(out: Path) -> FileLock:
+    """The lock on files that the command and a cluster's jobs may both write."""
+    return FileLock(out / ".writing.lock")
 
 
 def ranked_table(runs: Sequence[Run], keys: Sequence[str], monitor: str | None, ranked: bool = True) -> Table:

@@ -9,15 +9,17 @@ from rich.console import Console
 
 from ssd_lightning.errors import UserError, describe
 from ssd_lightning.runs.assemble import ranks
+from ssd_lightning.runs.config import Config
 from ssd_lightning.runs.folder import Group, Run
-from ssd_lightning.runs.provenance import environment
 from ssd_lightning.runs.wandb_logger import sync_command
 from ssd_lightning.sweep.commands import Command
 from ssd_lightning.sweep.display import display
 from ssd_lightning.sweep.executor import Executor
 from ssd_lightning.sweep.jobs import Job, require_read
 from ssd_lightning.sweep.plan import plan
-from ssd_lightning.sweep.results import figures_table, ranked_table, write_results
+from ssd_lightning.sweep.results import figures_table, list_runs, ranked_table, write_results
+from ssd_lightning.sweep.resume import carry_over
+from ssd_lightning.sweep.slurm import queued_job
 from ssd_lightning.sweep.worker import attempt
 
 _RUN_FILES = ("run.json", "config.yaml", "metrics.json", "history.csv", "environment.json", "best.ckpt", "last.ckpt")
@@ -51,29 +53,29 @@ class Sweep(ExitStack):
     def enrol(self, jobs: Sequence[Job]) -> None:
         """Gives checked jobs their run folders, or finds the ones that they have."""
         self._lock()
-        machine = environment()
         for job in jobs:
-            if job.identity not in self.runs:
-                self.runs[job.identity] = run = self._run_for(job)
-                if run.status in ("pending", "failed"):
-                    run.start(job.config, machine)
-                run.save()
+            if job.identity in self.runs:
+                continue
+            self.runs[job.identity] = run = self._run_for(job)
+            # A run that is as it should be is left alone: a cluster's job may be writing to it.
+            if run.status == "failed" or run.swept != job.swept or not (run.folder / "run.json").exists():
+                run.swept = job.swept
+                run.end(*(("pending", "") if run.status == "failed" else (run.status, run.error)))
+            if run.status == "pending":
+                run.write_config(job.config)
+        if not self.single:
+            list_runs(self.out, list(self.runs.values()), self.keys)
 
     def plan(self, jobs: Sequence[Job]) -> list[Group]:
-        """The groups that are left to do for these jobs. Those that were interrupted stay as they were."""
+        """The groups that are left to do for these jobs."""
         runs = {job.identity: self.runs.get(job.identity) or self._run_for(job) for job in jobs}
         configs = {job.identity: job.config for job in jobs}
-        left = [
-            run
-            for run in runs.values()
-            if run.status == "pending" or (run.identity not in self.runs and run.status == "failed")
-        ]
-        resumed = {group.folder: group for run in left if (group := _interrupted(run))}
-        covered = {run.identity for group in resumed.values() for run in group.runs}
-        fresh = [run for run in left if run.identity not in covered]
+        again = ("pending", "failed") if not self.runs else ("pending",)  # enrolling makes failed runs pending
+        left = [run for run in runs.values() if run.status in again]
+        resumed, fresh = carry_over(left, list(runs.values()), configs)
         layout = plan([configs[run.identity] for run in fresh], self.executor.group_size, self.executor.slots)
         return [
-            *resumed.values(),
+            *resumed,
             *(Group.new(self.out, [[fresh[i] for i in jobs] for jobs in group]) for group in layout),
         ]
 
@@ -93,9 +95,10 @@ class Sweep(ExitStack):
         """Does what is left of enrolled jobs. `here` keeps work on one device in this process."""
         groups = self.plan(jobs)
         for group in groups:
-            if not _interrupted(group.runs[0]):
+            if not (job := queued_job(group.folder)):
                 group.save()
-            group.progress.unlink(missing_ok=True)
+            elif not self.executor.machine.remote:
+                raise UserError(f"SLURM job {job} is working in out={self.out}: wait for it, or scancel it.")
         if not here or not groups:
             self.console.print(_summary(jobs, groups))
         try:
@@ -111,13 +114,13 @@ class Sweep(ExitStack):
 
     def write_results(self) -> None:
         if self.runs and not self.single:
-            write_results(self.out, list(self.runs.values()), self.keys)
+            write_results(self.out)
 
     def report(self) -> bool:
         """Prints the results. Gives whether every run finished."""
         runs, say = list(self.runs.values()), self.console.print
         config = runs[0].config
-        on_test = "test" in str(config["split"] if "split" in config else config["data"].get("val"))
+        on_test = any(_on_test(run.config) for run in runs)
         if self.single:
             say(figures_table(runs[0]))
         else:
@@ -135,7 +138,7 @@ class Sweep(ExitStack):
     def _run_here(self, group: Group) -> None:
         if not self.single:
             if failure := attempt(self.command.work, group.folder):
-                group.fail(failure[0])
+                group.fail(failure.error)
             return
         try:
             self.command.work(group)
@@ -155,9 +158,9 @@ class Sweep(ExitStack):
             if (self.out / "run.json").exists():
                 raise UserError(f"out={self.out} is the folder of a single run: choose another out for a sweep.")
             folder = next(self.out.glob(f"*_{job.identity}"), self.out / job.folder_name)
-        run = Run.read(folder) if (folder / "run.json").exists() else Run(folder, job.identity, self.out.name, {})
-        run.swept = job.swept
-        return run
+        if (folder / "run.json").exists():
+            return Run.read(folder)
+        return Run(folder, job.identity, self.out.name, job.swept)
 
     def _lock(self) -> None:
         if self._locked:
@@ -179,13 +182,6 @@ def _summary(jobs: Sequence[Job], groups: Sequence[Group]) -> str:
     return f"Variants: {len(variants)}, of which done: {len(done)}. Trainings: {trainings}. Groups: {len(groups)}."
 
 
-def _interrupted(run: Run) -> Group | None:
-    """The group that was training this run when it stopped, if it is whole and has a checkpoint to resume from."""
-    folder = (run.folder / run.group).resolve()
-    if not run.group or not (folder / "last.ckpt").exists():
-        return None
-    with suppress(UserError):  # one of its run folders was removed
-        group = Group.read(folder)
-        if all((other.folder / other.group).resolve() == folder for other in group.runs):
-            return group
-    return None
+def _on_test(config: Config) -> bool:
+    split = config.get("split", "val")
+    return "test" in str(config["data"].get("val") if split == "val" else split)

@@ -8,24 +8,32 @@ import threading
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ssd_lightning.errors import describe
+from ssd_lightning.errors import UserError, describe
 from ssd_lightning.runs.folder import Group
 from ssd_lightning.training.module import is_out_of_memory
 
 Work = Callable[..., None]
 
 
-def attempt(work: Work, folder: Path, **options: Any) -> tuple[str, bool] | None:
-    """Does a group's work. If that fails, gives the error, and whether it was for want of memory."""
+class Failure(NamedTuple):
+    error: str
+    divisible: bool  # half of the group may do better: it ran out of memory, or one member may be at fault
+
+
+def attempt(work: Work, folder: Path, **options: Any) -> Failure | None:
+    """Does a group's work."""
+    group = Group.read(folder)
     try:
-        work(Group.read(folder), **options)
+        work(group, **options)
     except Exception as error:
         traceback.print_exc()
-        return describe(error), is_out_of_memory(error)
+        if is_out_of_memory(error):
+            return Failure(f"Memory ran out: lower data.batch_size. {describe(error)}", True)
+        return Failure(describe(error), not isinstance(error, UserError) and not group.last.exists())
     return None
 
 

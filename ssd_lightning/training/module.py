@@ -8,12 +8,13 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.plugins import TorchSyncBatchNorm
 from torch import Tensor, nn
 
 from ssd_lightning.errors import UserError, describe
 from ssd_lightning.model import NMS, Backbone, Predictions
 from ssd_lightning.structures import Batch, Detections
-from ssd_lightning.training.batchnorm import tolerating_single_values
+from ssd_lightning.training.batchnorm import SyncBatchNorm, tolerating_single_values
 from ssd_lightning.training.ema import EMA
 from ssd_lightning.training.hardware import best_memory_format
 from ssd_lightning.training.member import DIVERGED, Member, Recipe, Stop
@@ -79,6 +80,8 @@ class SSDModule(pl.LightningModule):
             raise UserError(f"trainer.precision={precision} would round the boxes: use bf16-mixed or 16-mixed.")
         if precision == "16-mixed" and len(self.members) > 1 and stage == "fit":
             raise UserError("Under 16-mixed several recipes would share one loss scale: use bf16-mixed or 32-true.")
+        if isinstance(getattr(self.trainer.strategy, "_layer_sync", None), TorchSyncBatchNorm):
+            self.trainer.strategy._layer_sync = SyncBatchNorm()  # type: ignore[attr-defined]
         self._memory_format = best_memory_format(self.trainer.strategy.root_device.type, precision)
         self.to(memory_format=self._memory_format)
 
@@ -110,7 +113,8 @@ class SSDModule(pl.LightningModule):
             for member in self.members:
                 if member.stop:
                     loss = loss + 0 * sum(parameter.sum() for parameter in self._trained(member))
-        self.log("train/loss", loss, prog_bar=True, batch_size=len(targets))
+        # Lightning reads a figure for the progress bar at every step, which waits for the device.
+        self.log("train/loss", loss, prog_bar=self.trainer.progress_bar_callback is not None, batch_size=len(targets))
         return loss
 
     def configure_gradient_clipping(
@@ -157,6 +161,7 @@ class SSDModule(pl.LightningModule):
             prefix = f"{self.members.index(member)}/" if len(self.members) > 1 else ""
             figures = {name: value for name, value in member.figures[0].items() if "/" not in name or not prefix}
             self.log_dict({f"{prefix}{split}/{name}": value for name, value in figures.items()})
+        self._agree_on_stops()
 
     def on_validation_end(self) -> None:
         self._swap_averages()

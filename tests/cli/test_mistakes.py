@@ -39,6 +39,8 @@ from tests.helpers import TINY, snapshot, voc_object, write_voc
         ("trainer.devices=3", "devices"),
         ("-m anchors.k=1,3,0", "anchors.k should be greater than 0"),
         ("-m anchors.k=1,0 hydra/launcher=basic", "anchors.k should be greater than 0"),
+        ("logger=wandb logger.project=team/project", "logger.project is refused by W&B"),
+        ("-m data.seed=0,1", "data.seed has no effect beside a validation split"),
         ("-m nms.iou=0.5,1.5", "nms.iou should be"),
         ("-m data.root=broken,empty", "bad.xml"),
         ("-m matcher=atss matcher.threshold=0.4,0.5", "matcher.threshold is not a setting that anything here reads"),

@@ -101,6 +101,12 @@ def test_validation_is_held_out_by_the_data_seed_alone(tmp_path, splits):
     assert ids(catalog(root, shuffle_seed=5).split("val")) == val != ids(catalog(root, seed=1).split("val"))
 
 
+def test_a_test_split_without_labels_does_not_stop_training(tmp_path):
+    assert ids(
+        catalog(write_voc(tmp_path, dict.fromkeys("ab", CAT), train="a", val="b", test="xy")).split("train")
+    ) == ["a"]
+
+
 def test_an_image_that_is_scored_is_left_out_of_training(tmp_path):
     found = catalog(write_voc(tmp_path, dict.fromkeys("abcd", CAT), train="abc", val="bd", test="c"))
     assert ids(found.split("train")) == ["a"]

@@ -100,6 +100,8 @@ def test_a_sweep_scored_on_test_names_no_winner(ssd):
     said = ssd("train", "-m", *TINY, "anchors.k=1,3", "data.val=test", "out=o").out
     assert "the rows are not ranked" in said
     assert "#" not in said
+    run = f"o/{table('o/results.csv')[0]['run']}"
+    assert "not ranked" in ssd("eval", "-m", f"checkpoint={run}", "nms.iou=0.3,0.6").out
 
 
 def test_adding_a_value_trains_only_the_new_variants(ssd):
@@ -109,6 +111,17 @@ def test_adding_a_value_trains_only_the_new_variants(ssd):
     assert "done: 2. Trainings: 1." in ssd("train", "-m", *TINY, "anchors.k=1,2,3", "out=o").out
     assert before == {path: path.stat().st_mtime_ns for path in before}
     assert [(row["anchors.k"], row["status"]) for row in table("o/results.csv")] == [(k, "finished") for k in "123"]
+
+
+def test_adding_an_nms_value_trains_nothing(ssd):
+    command = ("train", "-m", *TINY, "anchors.k=1,3")
+    ssd(*command, "nms.iou=0.3,0.6", "out=at-once")
+    ssd(*command, "nms.iou=0.3", "out=o")
+    [last] = Path("o").rglob("last.ckpt")
+    before = last.stat().st_mtime_ns
+    ssd(*command, "nms.iou=0.3,0.6", "out=o")
+    assert [path.stat().st_mtime_ns for path in Path("o").rglob("last.ckpt")] == [before]
+    assert_same_sweeps("o", "at-once")
 
 
 @pytest.mark.parametrize("what", ["config", "data", "code"])
@@ -121,7 +134,7 @@ def test_a_change_is_never_mistaken_for_the_old_run_and_never_overwrites_it(ssd,
     ssd(*command, "out=single")
     ssd(*command, "-m", "anchors.k=1,3", "out=sweep")
     single, sweep, first_table = snapshot("single"), snapshot("sweep"), Path("sweep/results.csv").read_bytes()
-    del sweep[Path("sweep/results.csv")]
+    del sweep[Path("sweep/results.csv")], sweep[Path("sweep/sweep.json")]
     if what == "config":
         command.append("optimizer.lr=0.5")
     elif what == "data":

@@ -1,0 +1,38 @@
+"""The command as a process of its own, for tests that stop or kill it."""
+
+import os
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[2]
+
+
+class Command(subprocess.Popen):
+    def __init__(self, *arguments):
+        self.mark = uuid.uuid4().hex
+        environment = os.environ | {"PYTHONPATH": str(ROOT), "TEST_MARK": self.mark}
+        command = [sys.executable, "-m", "ssd_lightning", *map(str, arguments)]
+        super().__init__(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+    def descendants(self):
+        """All that it started, even those that have lost their parent."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("TEST_MARK") == self.mark:
+                    found.append(process)
+        return found
+
+
+def wait_until(condition, seconds=120):
+    """The limit only turns a hang into a failure."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.002)

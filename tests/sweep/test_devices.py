@@ -1,0 +1,103 @@
+"""Processes on the CPU, over gloo, stand in for GPUs."""
+
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+import yaml
+
+from ssd_lightning.runs.folder import Group, Run
+from ssd_lightning.sweep.devices import Machine
+from ssd_lightning.sweep.local import LocalExecutor
+from ssd_lightning.training.batchnorm import SyncBatchNorm
+from tests.helpers import TINY, assert_same_sweeps, metrics, table
+from tests.runs.wandb_files import offline_run
+
+WHOLE = (*TINY, "trainer.limit_val_batches=1.0", "trainer.precision=32")
+
+
+def test_under_ddp_a_group_trains_each_job_once_and_as_it_would_alone(ssd):
+    command = ("train", "-m", *TINY, "trainer.devices=2", "ema=0.9", "anchors.k=1,3")
+    ssd(*command, "logger=wandb", "out=together")
+    ssd(*command, "hydra/launcher=basic", "out=alone")
+    assert_same_sweeps("together", "alone")
+    for row in table("together/results.csv"):
+        assert [entry.get("epoch") for entry in offline_run(Path("together") / row["run"]).history] == [1, 2, None]
+
+
+def test_a_backbone_with_unused_stages_trains_under_ddp_and_scores_as_in_one_process(ssd):
+    ssd("train", *WHOLE, "trainer.devices=2", "backbone.frozen=false", "anchors.grids=[16]", "ema=0.9", "out=o")
+    ssd("eval", "checkpoint=o", "out=scored")
+    assert metrics("scored") == pytest.approx({name: metrics("o")[name] for name in metrics("scored")}, abs=1e-6)
+
+
+@pytest.mark.parametrize("blind", [False, True], ids=["all-find", "one-finds-nothing"])
+def test_three_ranks_score_64_images_as_one_process_does(ssd, voc_mini, blind):
+    real = (f"data.root={voc_mini}", "backbone.name=resnet18", "backbone.pretrained=true", "head.channels=32")
+    ssd("train", *WHOLE, *real, "trainer.limit_train_batches=1.0", "out=run")
+    command = ["eval", "checkpoint=run", "data.batch_size=7"]
+    if blind:
+        command += [
+            "nms._target_=tests.faults.BlindToEveryThirdImage",
+            "trainer.callbacks=[{_target_:tests.faults.Ids}]",
+        ]
+        ssd(*command, "data.batch_size=3", "split=train", "trainer.devices=3", "out=unpadded")
+    ssd(*command, "out=one")
+    ssd(*command, "trainer.devices=3", "out=three")
+    assert metrics("one")["val/voc07_map"] > 0
+    assert metrics("three") == metrics("one") | {"val/loss": pytest.approx(metrics("one")["val/loss"], rel=1e-6)}
+
+
+def note_gpus(group):
+    import os
+    import time
+
+    start = time.time()
+    Path(f"started-{group.runs[0].identity}").touch()
+    while len(list(Path().glob("started-*"))) < 2:  # ends only if two groups run at once
+        time.sleep(0.01)
+    rank = os.environ["LOCAL_RANK"]
+    (group.runs[0].folder / f"rank{rank}").write_text(f"{os.environ['CUDA_VISIBLE_DEVICES']} {start} {time.time()}")
+
+
+@pytest.mark.parametrize(("each", "expected"), [(1, {"3", "5", "6", "7"}), (2, {"3,5", "6,7"})])
+def test_parallel_workers_get_gpus_of_their_own_inside_the_users(tmp_path, monkeypatch, each, expected):
+    monkeypatch.chdir(tmp_path)
+    executor, groups = LocalExecutor(), []
+    executor.machine = Machine("cuda", ("3", "5", "6", "7"))
+    for name in "abcde":
+        run = Run(tmp_path / name, name, "sweep", {})
+        run.write_config({"trainer": {"accelerator": "cuda", "devices": each}})
+        groups.append(Group.new(tmp_path, [[run]]))
+        groups[-1].save()
+    executor.run(note_gpus, groups, tmp_path)
+    assert len(list(tmp_path.glob("?/rank*"))) == 5 * each
+    uses = sorted(path.read_text().split() for path in tmp_path.glob("?/rank0"))
+    assert {gpus for gpus, _, _ in uses} == expected
+    assert all(one[0] != other[0] or one[2] < other[1] for one, other in zip(uses, uses[1:], strict=False))  # noqa: RUF007
+
+
+def test_several_workers_share_a_cpu(ssd):
+    assert "Groups: 2." in ssd("train", "-m", *TINY, "anchors.k=1,2,3", "hydra.launcher.workers=2", "out=o").out
+    assert [row["status"] for row in table("o/results.csv")] == ["finished"] * 3
+
+
+def test_synchronised_batchnorm_keeps_timms_activations():
+    model, images = timm.create_model("mobilenetv2_050").eval(), torch.rand(1, 3, 32, 32)
+    expected = model.forward_features(images)
+    converted = SyncBatchNorm().revert(SyncBatchNorm().apply(model))
+    assert isinstance(converted.bn1, torch.nn.SyncBatchNorm)
+    assert converted.forward_features(images).equal(expected)
+
+
+def test_an_optuna_search_maximises_the_monitor_in_batches_that_share_a_backbone(ssd):
+    example = Path(__file__).parents[2] / "experiments" / "search"
+    small = ("hydra.sweeper.n_trials=6", "hydra.sweeper.n_jobs=3")
+    command = ("train", "--config-dir", example, "experiment=optuna", *TINY, *small, "out=o (1)")
+    assert ssd(*command).out.count("Trainings: 3. Groups: 1.") == 2
+    best = max(table("o (1)/results.csv"), key=lambda row: float(row["val/voc07_map"]))
+    found = yaml.safe_load(Path("o (1)/optimization_results.yaml").read_text())
+    assert found["best_value"] == float(best["val/voc07_map"]) > 0
+    assert found["best_params"] == {key: float(best[key]) for key in ("anchors.zoom", "matcher.threshold")}
+    assert ssd(*command).out.count("Trainings: 0.") == 2
