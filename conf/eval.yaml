@@ -1,7 +1,6 @@
 defaults:
+  - plugins
   - _self_
-  - override hydra/sweeper: grid
-  - override hydra/launcher: local
 
 checkpoint: null
 detections: null

@@ -1,4 +1,5 @@
 defaults:
+  - plugins
   - data: default
   - augment: ssd
   - backbone: timm
@@ -12,8 +13,6 @@ defaults:
   - logger: wandb
   - _self_
   - experiment: null
-  - override hydra/sweeper: grid
-  - override hydra/launcher: local
 
 ema: null # the decay of a moving average of the weights, such as 0.999
 

@@ -153,9 +153,7 @@ if __name__ == "__main__":
     parser.add_argument("root", type=Path, help="the VOC2007 folder")
     parser.add_argument("only", nargs="*", help=f"some of: {', '.join(benchmarks)}")
     options, machine = parser.parse_args(), environment()
-    print(
-        f"{machine['cpu']}, {machine['threads']} threads, GPUs: {machine['gpus']}, torch {torch.__version__}\n"
-    )
+    print(f"{machine['cpu']}, {machine['threads']} threads, GPUs: {machine['gpus']}, torch {torch.__version__}\n")
     print("| Work | ssd_lightning | Peer | Ratio |\n| --- | --- | --- | --- |")
     for name in options.only or benchmarks:
         work, ours, theirs, ratio = benchmarks[name](options.root)

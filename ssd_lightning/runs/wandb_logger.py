@@ -51,8 +51,9 @@ class WandbLogger(Logger):
                 wandb.Settings.model_validate(setting)
             except (wandb.Error, ValueError) as error:
                 raise UserError(f"is refused by W&B ({describe(error)}): change it.", key) from None
-        self._try_online = not offline
+        self.offline = offline
         self._live: Any = None
+        self._went_online = False
 
     def update(self, run: Run, history: Sequence[Figures]) -> None:
         self._online(run, history, None)
@@ -69,16 +70,17 @@ class WandbLogger(Logger):
     def _online(self, run: Run, history: Sequence[Figures], outcome: Outcome | None) -> bool:
         """Whether the service took it."""
         global _unreachable
-        if not self._try_online or (_unreachable and self._live is None):
+        if self.offline or _unreachable:
             return False
         with _survived():
             if self._live is None:
                 if _settings().mode != "online" or not wandb.login(prompt=False, verify=False):
                     return False
+                self._went_online = True
                 self._live = self._open(run, "online")
             _log(self._live, history, outcome)
             return True
-        self._try_online, _unreachable = False, True
+        _unreachable = True
         return False
 
     def _open(self, run: Run, mode: Mode) -> Any:
@@ -95,13 +97,15 @@ class WandbLogger(Logger):
             x_save_requirements=False,
             disable_git=True,
         )
+        agents_run = _settings().sweep_id and _settings().run_id  # a sweep agent names its run
+        # W&B does not free the id of an online run that it failed to open or finish.
         return wandb.init(
             project=self.project or _settings().project or "ssd_lightning",
             entity=self.entity,
             group=self.group or _settings().run_group or run.sweep,
             tags=list(self.tags) or None,
             name=run.name,
-            id=_settings().run_id if _settings().sweep_id else run.tracking_id,  # a sweep agent names its run
+            id=(agents_run or run.tracking_id) + ("-offline" if mode == "offline" and self._went_online else ""),
             resume="allow" if mode == "online" else None,
             config=columns(run),
             dir=run.folder,

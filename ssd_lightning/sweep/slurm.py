@@ -1,5 +1,6 @@
 """Running groups as SLURM jobs, through submitit. The jobs need nothing from the command that sent them."""
 
+import io
 import os
 import shutil
 import signal
@@ -8,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import submitit
@@ -103,7 +105,8 @@ class SlurmExecutor(Executor):
         )
         (group.folder / _FAILURE).unlink(missing_ok=True)
         try:
-            job = executor.submit(_Task(), work, group.folder, out).job_id
+            with redirect_stderr(io.StringIO()):  # submitit prints what it also raises
+                job = executor.submit(_Task(), work, group.folder, out).job_id
         except FailedJobError as error:
             reason = " ".join(str(error).split())
             raise UserError(f"SLURM refused the job ({reason}): correct the hydra.launcher settings.") from None

@@ -11,6 +11,8 @@ from ssd_lightning.settings import Count, Fraction, NonNegative, component
 from ssd_lightning.structures import Targets
 from ssd_lightning.training.match import Match, strongest_claims
 
+_NEVER = -(2**62)  # how much an object likes a box that it may not have
+
 
 @component
 class SSDMatcher:
@@ -122,7 +124,7 @@ def _one_to_one(liking: Tensor, wishes: Tensor, targets: Targets, boxes: int) ->
     turn = torch.arange(objects, device=device) - torch.searchsorted(targets.image, targets.image)
     # A spare last object fills the turns of emptier images, and a spare last box takes those who get none.
     queue = torch.full((targets.most, len(targets)), objects, device=device).index_put_((turn, targets.image), order)
-    wishes = F.pad(wishes.where(liking > -torch.inf, boxes), (0, 1, 0, 1), value=boxes)
+    wishes = F.pad(wishes.where(liking > _NEVER, boxes), (0, 1, 0, 1), value=boxes)
     forced = torch.full((len(targets), boxes + 1), -1, device=device)
     for served, rows in enumerate(queue):
         wished = wishes[rows, : served + 1]
@@ -132,12 +134,14 @@ def _one_to_one(liking: Tensor, wishes: Tensor, targets: Targets, boxes: int) ->
 
 
 def _liking(boxes: Tensor, overlap: Tensor, anchors: DefaultBoxes) -> Tensor:
-    """[rows, A], which ranks the default boxes by IoU, and equal ones by nearness.
+    """[rows, A], whole numbers that rank the default boxes by IoU, equal ones by nearness, and then by their order.
 
-    Ties are common: all the boxes of one size inside a large object, or around a small one. An arbitrary
-    choice among them is one that the head cannot learn.
+    Ties are common: all the boxes of one area inside a large object, or around a small one. An arbitrary
+    choice among them is one that the head cannot learn, and one that would change with the batch.
     """
-    return (overlap - 1e-4 * _distance(boxes, anchors)).where(anchors.usable, -torch.inf)
+    fit = (overlap - 1e-4 * _distance(boxes, anchors)) * 2**40
+    rank = fit.long() * 2**20 - torch.arange(len(anchors), device=boxes.device)
+    return rank.where(anchors.usable, _NEVER)
 
 
 def _or_best(chosen: Tensor, boxes: Tensor, anchors: DefaultBoxes) -> Tensor:

@@ -11,7 +11,7 @@ import yaml
 from tests.helpers import TINY, metrics, table
 from tests.runs.wandb_files import offline_run
 from tests.runs.wandb_server import WandbServer
-from tests.sweep.processes import ROOT
+from tests.sweep.processes import ROOT, Command
 
 SWEEP = ("train", "-m", *TINY, "logger=wandb", "anchors.k=1,3", "out=o")
 
@@ -32,7 +32,7 @@ def epochs(history):
 
 def test_each_variant_is_one_run_that_a_resume_continues(ssd, server):
     Path("fault").touch()
-    faulty = ("matcher._target_=tests.faults.Faulty", "matcher.fault=die", "matcher.after=5")
+    faulty = ("matcher._target_=tests.faults.Faulty", "matcher.fault=die", "matcher.after=7")
     ssd(*SWEEP, *faulty, status=1)
     assert "wandb sync" not in ssd(*SWEEP, *faulty).out
     assert [(run["displayName"], run["groupName"]) for run in server.runs.values()] == [
@@ -55,6 +55,15 @@ def test_when_the_service_fails_training_goes_on_and_nothing_is_lost(ssd, server
         logged = offline_run(Path("o") / row["run"])
         assert epochs(logged.history) == [1, 2]
         assert metrics(Path("o") / row["run"]).items() <= logged.summary.items()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("down", ["/", "file_stream"])
+def test_a_single_run_exits_when_the_service_fails(ssd, server, down):
+    server.down = lambda path: down in path
+    command = Command("train", *TINY, "logger=wandb", "logger.patience=2", "out=o")
+    assert "wandb sync" in command.communicate(timeout=90)[0]
+    assert (command.returncode, epochs(offline_run(Path("o")).history)) == (0, [1, 2])
 
 
 def test_a_sweep_agent_drives_the_command(ssd, server):

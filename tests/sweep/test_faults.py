@@ -70,7 +70,7 @@ def test_when_a_worker_or_a_rank_dies_the_other_groups_finish_and_it_resumes(ssd
         devices,
         "hydra.launcher.group_size=1",
         "matcher.fault=die,null",
-        "matcher.after=5",
+        "matcher.after=7",
     )
     ssd(*command, "out=o", status=1)
     assert statuses() == ["failed", "finished"]
@@ -111,7 +111,7 @@ def test_a_full_disk_is_named_and_the_last_checkpoint_still_loads(ssd, fault, sw
     ],
 )
 def test_a_signal_stops_it_and_the_printed_command_resumes(ssd, fault, sent, sweep):
-    arguments = ("train", *FAULTY, *sweep, "matcher.fault=hang", "matcher.after=5")
+    arguments = ("train", *FAULTY, *sweep, "matcher.fault=hang", "matcher.after=7")
     command = Command(*arguments)
     wait_until(Path("hanging").exists)
     [out] = Path("outputs").iterdir()
@@ -127,7 +127,7 @@ def test_a_signal_stops_it_and_the_printed_command_resumes(ssd, fault, sent, swe
 
 
 def test_an_interrupted_group_resumes_even_if_the_sweep_has_grown(ssd, fault):
-    command = ("train", "-m", *FAULTY, "matcher.fault=die", "matcher.after=5", "out=o")
+    command = ("train", "-m", *FAULTY, "matcher.fault=die", "matcher.after=7", "out=o")
     ssd(*command, "anchors.k=1,3", status=1)
     ssd(*command, "anchors.k=1,2,3", status=1)
     assert statuses() == ["finished", "failed", "finished"]  # only the new one started from the beginning

@@ -13,7 +13,7 @@ from tests.helpers import TINY, assert_same_sweeps, table
 from tests.sweep.processes import ROOT, Command, wait_until
 
 SLURM = ("hydra/launcher=slurm", "hydra.launcher.gpus=false", "hydra.launcher.cpus=1", "hydra.launcher.poll=0.5")
-HANGING = (*TINY, "matcher._target_=tests.faults.Faulty", "matcher.fault=hang", "matcher.after=5", "anchors.k=1,3")
+HANGING = (*TINY, "matcher._target_=tests.faults.Faulty", "matcher.fault=hang", "matcher.after=7", "anchors.k=1,3")
 
 
 def slurm(*command):

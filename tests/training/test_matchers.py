@@ -49,6 +49,12 @@ def test_of_equal_boxes_the_nearest_is_forced():
     assert positives(SSDMatcher()(cells(5), targets([(0.1, 0.1, 0.9, 0.9, 0)]))) == {12: 0}
 
 
+def test_a_match_does_not_depend_on_the_rest_of_the_batch():
+    centred = [(0.5 - side, 0.5 - side, 0.5 + side, 0.5 + side, 0) for side in (1 / 64, 1 / 4)]  # many exact ties
+    alone = SSDMatcher()(ANCHORS, targets(centred)).index[0]
+    assert all(SSDMatcher()(ANCHORS, targets(centred, centred * more)).index[0].equal(alone) for more in range(2, 12))
+
+
 def test_an_object_that_touches_no_free_box_gets_the_nearest():
     match = SSDMatcher()(cells(2), targets([(0, 0, 0.3, 0.3, 0), (0.1, 0.4, 0.15, 0.45, 1)]))
     assert positives(match) == {0: 0, 2: 1}
