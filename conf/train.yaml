@@ -1,7 +1,7 @@
 defaults:
   - plugins
   - data: default
-  - augment: ssd
+  - augment: maps
   - backbone: timm
   - head: fused
   - anchors: default
@@ -27,7 +27,7 @@ monitor: null # val/voc07_map on VOC, val/map on COCO
 
 trainer: # takes any argument of Lightning's Trainer
   _target_: pytorch_lightning.Trainer
-  max_epochs: 20
+  max_epochs: auto # fewer for more images
   max_steps: -1
   accelerator: auto
   devices: 1 # for each training; a sweep spreads its trainings over all the GPUs
@@ -35,7 +35,7 @@ trainer: # takes any argument of Lightning's Trainer
   precision: auto
   gradient_clip_val: 10.0
   accumulate_grad_batches: 1
-  check_val_every_n_epoch: 1
+  check_val_every_n_epoch: auto
   sync_batchnorm: false
   num_sanity_val_steps: 0
 

@@ -66,6 +66,13 @@ class Detections:
         return replace(self, boxes=self.boxes * sizes.repeat(1, 2)[self.image])
 
 
+Maps = dict[int, Tensor]  # some of a backbone's maps, by their place among all; each [B, channels, rows, columns]
+
+
 class Batch(NamedTuple):
-    images: Tensor  # [B, 3, height, width], RGB, uint8
+    """It has either images or, from the feature cache, the backbone's maps of them."""
+
+    images: Tensor | None  # [B, 3, height, width], RGB, uint8
     targets: Targets
+    maps: Maps | None = None
+    views: Tensor | None = None  # [B, 2, 3], how to warp the maps so that they fit the targets

@@ -30,7 +30,9 @@ class Faulty:
 
     def __call__(self, anchors, targets, predictions):
         self.calls_left -= 1
-        chosen_rank = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 1
+        # All ranks hang: one that waited for another inside gloo would handle no signal.
+        everywhere = self.fault == "hang" or not torch.distributed.is_initialized()
+        chosen_rank = everywhere or torch.distributed.get_rank() == 1
         if self.fault and self.calls_left <= 0 and chosen_rank and self.switch.exists():
             getattr(self, self.fault)()
         return self.matcher(anchors, targets)

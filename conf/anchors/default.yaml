@@ -1,5 +1,5 @@
 _target_: ssd_lightning.model.Anchors
-grids: [14, 7, 4]
+grids: [16, 8, 4]
 k: 4
 zoom: 2.0
 scales: null

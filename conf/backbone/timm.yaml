@@ -1,5 +1,5 @@
 _target_: ssd_lightning.model.TimmBackbone
-name: resnet18.a1_in1k
+name: vit_small_patch14_dinov2.lvd142m
 pretrained: true
 frozen: true
 layers: null

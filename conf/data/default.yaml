@@ -9,3 +9,4 @@ seed: 0
 size: 224
 batch_size: 16
 workers: null
+cache_gb: 40.0 # the cap on the cache of frozen backbones' maps; 0 turns it off

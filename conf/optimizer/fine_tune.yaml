@@ -3,3 +3,4 @@ defaults:
   - adamw
 
 lr: 0.001
+backbone_rate: 1.0

@@ -7,6 +7,7 @@ Train, sweep and score single-shot detectors.
 
   ssd train    Train one detector, or with -m a sweep of them together
   ssd eval     Score a checkpoint, or another detector's saved detections
+  ssd cache    List or clear the cache of frozen backbones' maps
 
   ssd train -m anchors.k=1,4 matcher.threshold=0.4,0.5     a first sweep, on generated data
   ssd train --help                                         a command's keys and examples
@@ -29,11 +30,11 @@ usage: ssd train [-m] [KEY=VALUE ...]
 
   data.root=DIR        A VOC or COCO folder, or a COCO JSON file
   out=DIR              Where results go; the same command with the same out resumes
-  experiment=          tutorial, ssd300, ssd512, mobilenet_v1, ssdlite320
+  experiment=          fast, tutorial, ssd300, ssd512, mobilenet_v1, ssdlite320
   matcher=             ssd, atss, task_aligned
   loss=                multibox, bce, focal, quality_focal
   head=                fused, plain, depthwise, tutorial
-  augment=             none, tutorial, ssd
+  augment=             maps, ssd, tutorial, none
   logger=              wandb, csv, tensorboard
   Common keys          anchors.grids anchors.k anchors.zoom matcher.threshold nms.iou
                        backbone.name backbone.frozen data.size data.batch_size
@@ -55,4 +56,12 @@ usage: ssd eval [-m] [KEY=VALUE ...]
   Other keys           data.* nms.* trainer.*
 
 {_FLAGS}""",
+    "cache": """\
+usage: ssd cache [clear=true]
+
+  ssd cache                lists the cached maps of frozen backbones
+  ssd cache clear=true     removes them, which is safe even while a training runs
+
+They are in the user's cache folder (XDG_CACHE_HOME), and data.cache_gb caps their size.
+""",
 }

@@ -23,6 +23,10 @@ def run(arguments: Sequence[str]) -> int:
     try:
         if command not in COMMANDS:
             raise UserError(f"{command} is not a command: {suggest(command, COMMANDS)}")
+        if command == "cache":
+            from ssd_lightning.cli import cache
+
+            return cache.run(arguments[1:])
         options = _parser(command).parse_intermixed_args(arguments[1:])
         from ssd_lightning.cli.session import Session
 

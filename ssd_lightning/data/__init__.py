@@ -3,7 +3,7 @@
 from ssd_lightning.data.augment import Augment
 from ssd_lightning.data.catalog import Catalog
 from ssd_lightning.data.datamodule import DetectionDataModule
-from ssd_lightning.data.geometry import Flip, MinIoUCrop, Rotate, ZoomOut
+from ssd_lightning.data.geometry import Flip, MinIoUCrop, Rotate, Zoom, ZoomOut
 from ssd_lightning.data.records import Record
 
-__all__ = ["Augment", "Catalog", "DetectionDataModule", "Flip", "MinIoUCrop", "Record", "Rotate", "ZoomOut"]
+__all__ = ["Augment", "Catalog", "DetectionDataModule", "Flip", "MinIoUCrop", "Record", "Rotate", "Zoom", "ZoomOut"]

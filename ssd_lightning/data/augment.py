@@ -2,13 +2,14 @@
 
 import random
 from collections.abc import Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
 import albumentations as A
 import cv2
 import numpy as np
 
-from ssd_lightning.data.geometry import MinIoUCrop, Step, View, ZoomOut
+from ssd_lightning.data.geometry import MinIoUCrop, Step, View, Zoom, ZoomOut, sample_view
 from ssd_lightning.errors import UserError
 from ssd_lightning.settings import checked
 
@@ -16,11 +17,12 @@ _FILL = (124, 116, 104)  # ImageNet's mean colour
 
 
 class Augment:
-    """What happens to a training image. Both arguments apply in order; their names are for overrides.
+    """What happens to a training image. All three arguments apply in order; their names are for overrides.
 
     Args:
         geometry: Steps that are sampled on the boxes and composed into the warp.
         transforms: Any albumentations transforms, to follow it. Images stay uint8: the backbone normalises them.
+        maps: Steps like those of `geometry`, which warp the backbone's maps and not the image.
     """
 
     @checked
@@ -28,11 +30,19 @@ class Augment:
         self,
         geometry: Mapping[str, Step] | None = None,
         transforms: Mapping[str, A.BasicTransform | A.BaseCompose] | None = None,
+        maps: Mapping[str, Step] | None = None,
     ) -> None:
         self.geometry, self.transforms = list((geometry or {}).values()), list((transforms or {}).values())
-        kinds = [type(step) for step in self.geometry]
-        if MinIoUCrop in kinds and ZoomOut in kinds[kinds.index(MinIoUCrop) :]:
-            raise UserError("zooms out after a crop, which would show unlabelled objects: zoom out first.", "geometry")
+        self.maps = list((maps or {}).values())
+        for key, steps in (("geometry", self.geometry), ("maps", self.maps)):
+            for earlier, later in combinations(steps, 2):
+                if isinstance(earlier, MinIoUCrop | Zoom) and isinstance(later, ZoomOut | Zoom):
+                    raise UserError("zooms out after a crop, which would show unlabelled objects: zoom out first.", key)
+
+    @property
+    def needs_pixels(self) -> bool:
+        """Whether the backbone sees another image in each epoch, so that its maps cannot be cached."""
+        return bool(self.geometry or self.transforms)
 
 
 class Pipeline:
@@ -66,18 +76,15 @@ class Warp(A.DualTransform):
         self.size, self.steps = size, steps
 
     def get_params_dependent_on_data(self, params: dict[str, Any], data: dict[str, Any]) -> dict[str, Any]:
-        source, target = np.array(params["shape"][1::-1], dtype=float), np.array(self.size[::-1], dtype=float)
-        view = View(np.eye(3), source, data["bboxes"].reshape(-1, 5) * (*source, *source, 1))
-        for step in self.steps:
-            view = step(view, self.random_generator)
-        return {"view": view.moved(np.diag(target / view.size), np.zeros(2), target)}
+        size = np.array(params["shape"][1::-1], dtype=float)
+        boxes = data["bboxes"].reshape(-1, 5) * (*size, *size, 1)
+        return {"view": sample_view(self.steps, size, boxes, self.random_generator)}
 
     def apply(self, img: np.ndarray, view: View, **params: Any) -> np.ndarray:
-        return _warp(img, view.matrix, self.size)
+        return _warp(img, np.diag([*self.size[::-1], 1]) @ view.matrix, self.size)
 
     def apply_to_bboxes(self, bboxes: np.ndarray, view: View, **params: Any) -> np.ndarray:
-        boxes = view.boxes[(view.boxes[:, 2:4] - view.boxes[:, :2] > 1e-2).all(axis=1)]
-        return (boxes / (*view.size, *view.size, 1)).astype(np.float32)
+        return view.boxes.astype(np.float32)
 
 
 def resize(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:

@@ -14,8 +14,9 @@ from torch.utils.data import DataLoader
 from ssd_lightning.data.augment import Augment
 from ssd_lightning.data.catalog import Catalog, SplitNames
 from ssd_lightning.data.dataset import EpochSampler, EvaluationSet, TrainingSet
+from ssd_lightning.data.features import FeatureCache, Listener, Terminal
 from ssd_lightning.errors import UserError, listing
-from ssd_lightning.settings import Count, Size, Whole, checked, pair
+from ssd_lightning.settings import Count, NonNegative, Size, Whole, checked, pair
 
 
 class DetectionDataModule(pl.LightningDataModule):
@@ -31,10 +32,15 @@ class DetectionDataModule(pl.LightningDataModule):
         size: The input's size: one number, or height and width. Images are squashed to it.
         batch_size: Images per step, over all devices.
         workers: Loader processes for each device. Unset: as many as suit the machine.
+        cache_gb: The cap on the cache of frozen backbones' maps. With 0, batches always hold images.
         augment: What happens to training images. Unset: nothing.
         shuffle_seed: Decides the order of the training images and their augmentation.
         classes: The names that labels stand for, where a trained model has fixed them. Unset: the data set's.
         need_images: False where only the labels are wanted.
+
+    Attributes:
+        validates_on: The split that `val_dataloader` gives.
+        listener: Is told what the cache does.
     """
 
     @checked
@@ -50,6 +56,7 @@ class DetectionDataModule(pl.LightningDataModule):
         size: Size = 224,
         batch_size: Count = 16,
         workers: Whole | None = None,
+        cache_gb: NonNegative = 40.0,
         *,
         augment: Augment | None = None,
         shuffle_seed: Whole = 0,
@@ -60,7 +67,10 @@ class DetectionDataModule(pl.LightningDataModule):
         self.source = root, images, {"train": train, "val": val, "test": test}, holdout, seed, need_images
         self.size, self.batch_size, self.workers = pair(size), batch_size, workers
         self.augment, self.shuffle_seed, self._classes = augment or Augment(), shuffle_seed, classes
+        self.cache_gb, self.validates_on = cache_gb, "val"
+        self.listener: Listener = Terminal()
         self._first_epoch = 0
+        self._cache: FeatureCache | None = None
 
     @cached_property
     def catalog(self) -> Catalog:
@@ -78,19 +88,24 @@ class DetectionDataModule(pl.LightningDataModule):
             raise UserError(f"data.batch_size={self.batch_size} is the total over {ranks} devices: use a multiple.")
         sampler = EpochSampler(dataset, ranks, rank, seed=self.shuffle_seed)
         sampler.set_epoch(self._first_epoch)
+        ends_early = (
+            trainer and 0 < trainer.max_steps * self.batch_size < len(dataset) / trainer.accumulate_grad_batches
+        )
+        if not self.augment.needs_pixels and not ends_early:
+            self._use_cache(dataset, "train", "train")
         return self._loader(dataset, sampler)
 
     def val_dataloader(self) -> DataLoader[Any]:
-        return self.dataloader("val")
+        return self._scored(self.validates_on, "val")
 
     def test_dataloader(self) -> DataLoader[Any]:
-        return self.dataloader("test")
+        return self._scored("test", "test")
 
     def predict_dataloader(self) -> DataLoader[Any]:
         return self.dataloader("test")
 
     def dataloader(self, split: str) -> DataLoader[Any]:
-        """Any split, in order and without augmentation."""
+        """The images of any split, in order and without augmentation."""
         return self._loader(self.dataset(split), None)
 
     def dataset(self, split: str) -> EvaluationSet:
@@ -98,6 +113,9 @@ class DetectionDataModule(pl.LightningDataModule):
         if unknown := {name for record in records for name in record.names} - set(self.classes):
             raise UserError(f"The model lacks classes of data.root ({listing(sorted(unknown))}): train it on them.")
         return EvaluationSet(records, self.classes, self.size)
+
+    def setup(self, stage: str) -> None:
+        self._cache = None  # the module, its weights or its precision may be new
 
     def state_dict(self) -> dict[str, Any]:
         """A resumed Trainer starts to load before it tells the sampler the epoch, so the checkpoint says it."""
@@ -107,23 +125,54 @@ class DetectionDataModule(pl.LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._first_epoch = state_dict["next_epoch"]
 
-    def _loader(self, dataset: EvaluationSet, sampler: EpochSampler | None) -> DataLoader[Any]:
+    def _scored(self, split: str, stage: str) -> DataLoader[Any]:
+        dataset = self.dataset(split)
+        self._use_cache(dataset, split, stage)
+        return self._loader(dataset, None)
+
+    def _use_cache(self, dataset: EvaluationSet, split: str, stage: str) -> None:
+        """Where a running Trainer will read the whole split, for a module with a frozen backbone."""
         trainer = self.trainer
-        device = trainer.strategy.root_device.type if trainer else "cpu"
-        workers = self.workers
-        if workers is None:
-            spare = suggested_max_num_workers(trainer.num_devices if trainer else 1)
-            workers = min(8, spare // 4 if device == "cpu" else spare)  # on a CPU the model needs the cores
+        if not (self.cache_gb and trainer and trainer.state.status == "running"):
+            return
+        limit, extractor = (
+            getattr(trainer, f"limit_{stage}_batches"),
+            getattr(trainer.lightning_module, "extractor", None),
+        )
+        if not (isinstance(limit, float) and limit == 1 and extractor):
+            return
+        if self._cache is None and (frozen := extractor()):
+            self._cache = FeatureCache(frozen, self.cache_gb * 1e9, self.listener)
+        if self._cache:
+            dataset.cached = self._cache.maps_of(split, [*map(dataset.path, range(len(dataset)))], self._workers)
+
+    @property
+    def _device(self) -> str:
+        return self.trainer.strategy.root_device.type if self.trainer else "cpu"
+
+    @property
+    def _workers(self) -> int:
+        if self.workers is not None:
+            return self.workers
+        spare = suggested_max_num_workers(self.trainer.num_devices if self.trainer else 1)
+        return min(8, spare // 4 if self._device == "cpu" else spare)  # on a CPU the model needs the cores
+
+    def _loader(self, dataset: EvaluationSet, sampler: EpochSampler | None) -> DataLoader[Any]:
+        trainer, workers = self.trainer, self._workers
         return DataLoader(
             dataset,
             batch_size=max(1, self.batch_size // (trainer.world_size if trainer else 1)),
             sampler=sampler,
-            collate_fn=dataset.collate,
+            collate_fn=_as_it_is,
             num_workers=workers,
             persistent_workers=workers > 0,
             worker_init_fn=_one_thread,
-            pin_memory=device == "cuda",
+            pin_memory=self._device == "cuda",
         )
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
 
 
 def _one_thread(worker: int) -> None:

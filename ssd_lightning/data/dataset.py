@@ -2,42 +2,50 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler
 
 from ssd_lightning.data.augment import Augment, Pipeline, resize
+from ssd_lightning.data.features import CachedMaps
+from ssd_lightning.data.geometry import sample_view
 from ssd_lightning.data.images import read_image
 from ssd_lightning.data.records import Record, pack
 from ssd_lightning.structures import Batch
 
-Sample = tuple[np.ndarray, Record, int]
 
+class EvaluationSet(Dataset[Batch]):
+    """Images squashed to the input size, with all their objects in the original's pixels. It gives whole batches.
 
-class EvaluationSet(Dataset[Sample]):
-    """Images squashed to the input size, with all their objects in the original's pixels."""
+    Attributes:
+        cached: The backbone's maps, to give in place of the images.
+    """
 
     def __init__(self, records: Sequence[Record], classes: Sequence[str], size: tuple[int, int]) -> None:
         self.records, self.size = records, size
         self.labels = {name: label for label, name in enumerate(classes)}
+        self.cached: CachedMaps | None = None
 
     def __len__(self) -> int:
         return len(self.records)
 
-    def __getitem__(self, index: Any) -> Sample:
-        return resize(self.image(index), self.size), self.records[index], index
+    def __getitems__(self, indices: Sequence[Any]) -> Batch:
+        targets = pack([self.records[index] for index in indices], indices, self.labels, torch.float32)
+        if self.cached and (maps := self.cached.batch(indices)):
+            return Batch(None, targets, maps)
+        return Batch(_stacked([resize(self.image(index), self.size) for index in indices]), targets)
 
-    def image(self, index: int) -> np.ndarray:
+    def path(self, index: int) -> Path:
         path = self.records[index].image
         assert path is not None
-        return read_image(path)
+        return path
 
-    def collate(self, samples: Sequence[Sample]) -> Batch:
-        images, records, ids = zip(*samples, strict=True)
-        pixels = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)
-        return Batch(pixels, pack(records, ids, self.labels, torch.float32))
+    def image(self, index: int) -> np.ndarray:
+        return read_image(self.path(index))
 
 
 class TrainingSet(EvaluationSet):
@@ -50,14 +58,37 @@ class TrainingSet(EvaluationSet):
         self, records: Sequence[Record], classes: Sequence[str], size: tuple[int, int], augment: Augment, seed: int
     ) -> None:
         super().__init__(records, classes, size)
-        self.pipeline, self.seed = Pipeline(augment, size), seed
+        self.augment, self.pipeline, self.seed = augment, Pipeline(augment, size), seed
 
-    def __getitem__(self, key: tuple[int, int]) -> Sample:
-        epoch, index = key
-        record = self.records[index]
-        record = record.only(~(record.difficult | record.crowd))
-        image, boxes, rows = self.pipeline(self.image(index), record.boxes, (self.seed, epoch, index))
-        return image, replace(record.only(rows), boxes=boxes, size=self.size[::-1]), index
+    def __getitems__(self, keys: Sequence[tuple[int, int]]) -> Batch:
+        indices, images, records, views = [index for _, index in keys], [], [], []
+        maps = self.cached and self.cached.batch(indices)
+        for epoch, index in keys:
+            record, seed = self.records[index], (self.seed, epoch, index)
+            record = record.only(~(record.difficult | record.crowd))
+            if self.augment.needs_pixels:
+                image, boxes, rows = self.pipeline(self.image(index), record.boxes, seed)
+                record = replace(record.only(rows), boxes=boxes, size=self.size[::-1])
+                images.append(image)
+            elif not maps:
+                images.append(resize(self.image(index), self.size))
+            if self.augment.maps:
+                record, view = self._on_maps(record, np.random.default_rng((*seed, 1)))
+                views.append(view)
+            records.append(record)
+        targets = pack(records, indices, self.labels, torch.float32)
+        warps = torch.from_numpy(np.stack(views)).float() if views else None
+        return Batch(None if maps else _stacked(images), targets, maps, warps)
+
+    def _on_maps(self, record: Record, rng: np.random.Generator) -> tuple[Record, np.ndarray]:
+        size = np.array(record.size, dtype=float)
+        view = sample_view(self.augment.maps, size, np.column_stack([record.boxes, np.arange(len(record.boxes))]), rng)
+        moved = replace(record.only(view.boxes[:, 4].astype(int)), boxes=view.boxes[:, :4], size=(1, 1))
+        return moved, np.linalg.inv(view.matrix)[:2] / size[:, None]
+
+
+def _stacked(images: Sequence[np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)
 
 
 class EpochSampler(DistributedSampler[tuple[int, int]]):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Protocol, runtime_checkable
 
 import numpy as np
@@ -32,6 +32,15 @@ class View:
 @runtime_checkable
 class Step(Protocol):
     def __call__(self, view: View, rng: np.random.Generator) -> View: ...
+
+
+def sample_view(steps: Sequence[Step], size: np.ndarray, boxes: np.ndarray, rng: np.random.Generator) -> View:
+    """What `steps` leave of an image of `size`, as a window whose sides are 1."""
+    view = View(np.eye(3), size, boxes)
+    for step in steps:
+        view = step(view, rng)
+    view = view.moved(np.diag(1 / view.size), np.zeros(2), np.ones(2))
+    return replace(view, boxes=view.boxes[(view.boxes[:, 2:4] - view.boxes[:, :2] > 1e-4).all(axis=1)])
 
 
 @component
@@ -73,6 +82,32 @@ class ZoomOut:
             return view
         size = view.size * rng.uniform(1, self.limit)
         return view.moved(np.eye(2), (size - view.size) * rng.random(2), size)
+
+
+@component
+class Zoom:
+    """Scales the image by up to `limit` either way, and shifts it anywhere that leaves the most of it in view.
+
+    Attributes:
+        stretch: Width over height changes by up to this factor.
+        shift: How much further it may move, as a share of each side.
+        visible: An object of which a smaller share stays in view is dropped.
+    """
+
+    limit: Annotated[float, Field(ge=1)] = 1.5
+    stretch: Annotated[float, Field(ge=1)] = 1.2
+    shift: Fraction = 0.0
+    visible: Fraction = 0.3
+    p: Fraction = 0.8
+
+    def __call__(self, view: View, rng: np.random.Generator) -> View:
+        if rng.random() >= self.p:
+            return view
+        scale = self.limit ** rng.uniform(-1, 1) * self.stretch ** (rng.uniform(-0.5, 0.5) * np.array([1, -1]))
+        shift = ((1 - scale) * rng.random(2) + self.shift * rng.uniform(-1, 1, 2)) * view.size
+        moved = view.moved(np.diag(scale), shift, view.size)
+        before, after = ((boxes[:, 2:4] - boxes[:, :2]).prod(axis=1) for boxes in (view.boxes, moved.boxes))
+        return replace(moved, boxes=moved.boxes[after >= self.visible * before * scale.prod()])
 
 
 @component

@@ -32,7 +32,7 @@ class Anchors:
         border: What becomes of boxes that cross the image's edge.
     """
 
-    grids: Annotated[Sequence[Size], Field(min_length=1)] = (14, 7, 4)
+    grids: Annotated[Sequence[Size], Field(min_length=1)] = (16, 8, 4)
     k: Count | Sequence[Count] = 4
     zoom: Positive = 2.0
     scales: Sequence[Positive | Sequence[Positive]] | None = None

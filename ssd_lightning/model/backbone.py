@@ -1,6 +1,7 @@
 """Backbones turn images into maps. This file has their base class, and the one that wraps any timm model."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -13,6 +14,9 @@ from torch import Tensor, nn
 
 from ssd_lightning.errors import UserError, suggest
 from ssd_lightning.settings import Size, checked, pair
+from ssd_lightning.structures import Maps
+
+_PIXELS_AT_ONCE = 4 * 224 * 224  # through a transformer on a CPU, whose caches more would overflow
 
 
 class MapShape(NamedTuple):
@@ -25,6 +29,7 @@ class Backbone(nn.Module):
 
     Attributes:
         maps: The maps' shapes, measured by running the body once.
+        name: For people.
         from_hub: Its weights are the published ones for good, so a checkpoint need not hold them.
     """
 
@@ -42,6 +47,7 @@ class Backbone(nn.Module):
     ) -> None:
         super().__init__()
         self.body, self.size, self.frozen, self.from_hub = body, pair(size), frozen, frozen and pretrained
+        self.name = type(self).__name__
         self.register_buffer("mean", 255 * torch.tensor(mean).view(1, 3, 1, 1))
         self.register_buffer("std", 255 * torch.tensor(std).view(1, 3, 1, 1))
         if frozen:
@@ -51,11 +57,11 @@ class Backbone(nn.Module):
                 maps = self.eval()(torch.zeros(1, 3, *self.size))
         except (RuntimeError, AssertionError) as error:
             raise UserError(f"data.size={size} does not suit this backbone ({error}): try another size.") from None
-        self.maps = [MapShape(map_.shape[1], (map_.shape[2], map_.shape[3])) for map_ in maps]
+        self.maps = [MapShape(map_.shape[1], (map_.shape[2], map_.shape[3])) for map_ in maps.values()]
         self.train()
 
-    def forward(self, images: Tensor) -> list[Tensor]:
-        return self.body(images.to(self.mean.dtype, copy=True).sub_(self.mean).div_(self.std))
+    def forward(self, images: Tensor) -> Maps:
+        return dict(enumerate(self.body(images.to(self.mean.dtype, copy=True).sub_(self.mean).div_(self.std))))
 
     def train(self, mode: bool = True) -> Self:
         return super().train(mode and not self.frozen)
@@ -75,14 +81,15 @@ class TimmBackbone(Backbone):
         name: timm's name for it.
         pretrained: Start from the published weights.
         frozen: Never train it. The variants of a sweep share a frozen backbone.
-        layers: The stages, or a ViT's blocks, to take maps from; timm's choice if unset. Maps of one size are joined.
+        layers: The stages, or a ViT's blocks, to take maps from. Maps of one size are joined. Unset: every stage, or
+            the last block and the one at two thirds of the depth.
         size: The input's size.
     """
 
     @checked
     def __init__(
         self,
-        name: str = "resnet18.a1_in1k",
+        name: str = "vit_small_patch14_dinov2.lvd142m",
         pretrained: bool = True,
         frozen: bool = True,
         layers: Sequence[int] | None = None,
@@ -92,6 +99,7 @@ class TimmBackbone(Backbone):
         body = _TimmMaps(name, pretrained, layers, pair(size))
         published = body.model.pretrained_cfg
         super().__init__(body, size, frozen, pretrained, published["mean"], published["std"])
+        self.name = name
 
 
 class _TimmMaps(nn.Module):
@@ -100,8 +108,10 @@ class _TimmMaps(nn.Module):
         options: dict[str, Any] = {"features_only": True} | ({"out_indices": tuple(layers)} if layers else {})
         with torch.device("meta"):
             outline = create_timm_model(name, False, **options)
-        self.size = size
-        if outline.pretrained_cfg.get("fixed_input_size"):
+        self.size, self.transformer = size, bool(outline.pretrained_cfg.get("fixed_input_size"))
+        if not layers and len(set(outline.feature_info.reduction())) == 1 and (depth := len(outline.feature_info)) > 2:
+            options["out_indices"] = (2 * depth // 3 - 1, depth - 1)
+        if self.transformer:
             # A transformer would drop the pixels beyond its last whole patch, and its map would not span the image.
             stride = max(outline.feature_info.reduction())
             rows, columns = (max(1, round(side / stride)) * stride for side in size)
@@ -110,8 +120,20 @@ class _TimmMaps(nn.Module):
         if isinstance(self.model, FeatureGetterNet):
             self.model.norm = True  # a transformer's raw tokens have no fixed scale
         self.channels_last = getattr(self.model, "output_fmt", None) == "NHWC"
+        self.attentions: list[Any] = [layer for layer in self.modules() if getattr(layer, "fused_attn", False)]
 
     def forward(self, images: Tensor) -> list[Tensor]:
+        lean = self.transformer and images.is_cpu and not self.training
+        # Without AMX, torch's fused bfloat16 attention takes over twice as long as two matrix products.
+        unfused = lean and torch.is_autocast_enabled("cpu") and not torch.cpu._is_amx_tile_supported()
+        for attention in self.attentions:
+            attention.fused_attn = not unfused
+        if not lean:
+            return self._maps(images)
+        parts = map(self._maps, images.split(max(1, _PIXELS_AT_ONCE // math.prod(self.size))))
+        return [torch.cat(maps) for maps in zip(*parts, strict=True)]
+
+    def _maps(self, images: Tensor) -> list[Tensor]:
         if images.shape[2:] != self.size:
             images = F.interpolate(images, self.size, mode="bilinear")
         by_size: dict[torch.Size, list[Tensor]] = {}

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssd_lightning.model.backbone import MapShape
+from ssd_lightning.structures import Maps
 
 Cells = tuple[int, int]
 
@@ -33,7 +34,11 @@ class HeadDesign(ABC):
 
 
 class Pyramid(nn.Module):
-    """For each grid, taps the backbone's map of that size, or makes one from the nearest map so far."""
+    """For each grid, taps the backbone's map of that size, or makes one from the nearest map so far.
+
+    Attributes:
+        taps: The places of the backbone's maps that it reads.
+    """
 
     def __init__(self, maps: Sequence[MapShape], grids: Sequence[Cells], design: HeadDesign) -> None:
         super().__init__()
@@ -62,12 +67,13 @@ class Pyramid(nn.Module):
                 depth += 1
             self.levels.append(index)
         self.channels = [shapes[index].channels for index in self.levels]
+        self.taps, self._first = {source for source in self.sources if source < len(maps)}, len(maps)
         self.neck = design.neck(self.channels)
 
-    def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
-        maps = list(maps)
-        for source, layer in zip(self.sources, self.layers, strict=True):
-            maps.append(layer(maps[source]))
+    def forward(self, maps: Maps) -> list[Tensor]:
+        maps = dict(maps)
+        for index, (source, layer) in enumerate(zip(self.sources, self.layers, strict=True), self._first):
+            maps[index] = layer(maps[source])
         return self.neck([maps[index] for index in self.levels])
 
 

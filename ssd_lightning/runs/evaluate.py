@@ -30,8 +30,9 @@ def evaluate_group(group: Group, cluster: ClusterEnvironment | None = None) -> N
     module = checkpoint.module(config, data.catalog.scoring)
     [member] = module.members
     member.settings = [build(run.config["nms"], "nms") for run in runs]
-    data.trainer = trainer = assemble.trainer(config, [ProgressFile(group.progress)], cluster=cluster)
-    trainer.validate(module, data.dataloader(config["split"]), verbose=False)
+    data.validates_on = config["split"]
+    trainer = assemble.trainer(config, [ProgressFile(group.progress)], cluster=cluster)
+    trainer.validate(module, data, verbose=False)
     if member.stop:
         raise UserError(f"{config['checkpoint']} gives outputs that are not finite: try trainer.precision=32-true.")
     for run, figures in zip(runs, member.figures, strict=True) if trainer.is_global_zero else []:

@@ -1,7 +1,7 @@
 """A worker tells the display how far it is through a file, which works from any process or machine."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,33 @@ _INTERVAL = 1.0  # seconds
 
 
 class ProgressFile(pl.Callback):
-    """Counts the batches of a fit, or of an evaluation alone. `standing` gives what else the file is to say."""
+    """Counts the batches of a fit, or of an evaluation alone. `standing` gives what else the file is to say.
+
+    It is also the feature cache's listener.
+    """
 
     def __init__(self, path: Path, standing: Callable[[], dict[str, Any]] = dict) -> None:
         self.path, self.standing = path, standing
         self.done = self.total = self.epochs = self.resumed_at = 0
         self.started = self.written = 0.0
+        self.notes: list[str] = []
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self.writes = trainer.is_global_zero
+        trainer.datamodule.listener = self  # type: ignore[attr-defined]
+
+    def note(self, text: str) -> None:
+        self.notes.append(text)
+        self._save("starting", 0, 0, 0)
+
+    def count(self, items: Sequence[int]) -> Iterator[int]:
+        started = time.monotonic()
+        for done, item in enumerate(items):
+            if time.monotonic() - self.written > _INTERVAL:
+                self._save(
+                    "caching", 0, done / len(items), (time.monotonic() - started) * (len(items) / max(1, done) - 1)
+                )
+            yield item
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         steps_per_epoch = -(-int(trainer.num_training_batches) // trainer.accumulate_grad_batches)
@@ -43,15 +64,13 @@ class ProgressFile(pl.Callback):
         self._write(trainer, "training", epoch_over=True)
 
     def _write(self, trainer: pl.Trainer, state: str, epoch_over: bool = False) -> None:
-        if not trainer.is_global_zero or not (epoch_over or time.monotonic() - self.written > _INTERVAL):
-            return
+        if epoch_over or time.monotonic() - self.written > _INTERVAL:
+            pace = (time.monotonic() - self.started) / max(1, self.done - self.resumed_at)
+            epoch = min(trainer.current_epoch + epoch_over, self.epochs)
+            self._save(state, epoch, self.done / max(1, self.total), pace * (self.total - self.done))
+
+    def _save(self, state: str, epoch: int, fraction: float, seconds_left: float) -> None:
         self.written = time.monotonic()
-        pace = (self.written - self.started) / max(1, self.done - self.resumed_at)
-        progress = {
-            "state": state,
-            "epoch": min(trainer.current_epoch + epoch_over, self.epochs),
-            "epochs": self.epochs,
-            "fraction": self.done / max(1, self.total),
-            "seconds_left": pace * (self.total - self.done),
-        }
-        write_json(self.path, progress | self.standing())
+        if self.writes:
+            where = {"state": state, "epoch": epoch, "epochs": self.epochs, "fraction": fraction}
+            write_json(self.path, where | {"seconds_left": seconds_left, "notes": self.notes} | self.standing())

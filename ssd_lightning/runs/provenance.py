@@ -33,7 +33,7 @@ _SOURCE = digest([file_digest(path) for path in sorted(_PACKAGE.rglob("*.py"))])
 def identity(config: Config, files: str) -> str:
     """Stands for all that decides a result: the settings, a fingerprint of the `files` that they name, this
     package's source, and the modules of the config's other `_target_`s."""
-    config = without(config, "logger", "data.workers")
+    config = without(config, "logger", "data.workers", "data.cache_gb")
     found = [target_of({"_target_": name}, key) for key, name in targets(config).items()]
     modules = {getattr(inspect.getmodule(target), "__file__", None) for target in found if not is_ours(target)}
     return digest(config, files, _SOURCE, sorted(file_digest(Path(module)) for module in modules if module))

@@ -17,6 +17,7 @@ from ssd_lightning.runs import assemble
 from ssd_lightning.runs.checkpoint import Checkpoint
 from ssd_lightning.runs.config import Config, build, merged, without
 from ssd_lightning.runs.evaluate import evaluate_group, scored_split
+from ssd_lightning.runs.length import settle_length
 from ssd_lightning.runs.provenance import identity
 from ssd_lightning.runs.train import train_group
 from ssd_lightning.sweep.devices import Machine
@@ -71,7 +72,8 @@ class Command(ABC):
     def _settle_trainer(self, config: Config, machine: Machine) -> None:
         config["trainer"] = machine.settle(config["trainer"])
         # The devices may be elsewhere, so the other settings are tried on this machine's CPU.
-        here = {"trainer": config["trainer"] | {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "strategy": "auto"}}
+        trainer = settle_length(config["trainer"], 1)
+        here = {"trainer": trainer | {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "strategy": "auto"}}
         self._once(lambda: bool(assemble.trainer(here)), here)
 
     def _read(self, data: DetectionDataModule, *splits: str) -> str:
@@ -95,7 +97,7 @@ class Train(Command):
         for key in ("schedule", "nms", "logger"):
             build(config[key], key)
         self._settle_trainer(config, machine)
-        trainer, data = config["trainer"], assemble.training_data(config)
+        trainer, data = settle_length(config["trainer"], 1), assemble.training_data(config)
         lengths = [trainer.get(key) for key in ("max_epochs", "max_steps")]
         if 0 in lengths or not any(type(length) is int and length > 0 for length in lengths):
             raise UserError("trainer.max_epochs or trainer.max_steps should be above 0: the schedule needs an end.")
@@ -111,13 +113,15 @@ class Train(Command):
     def check_files(self, job: Job) -> str:
         config = job.config
 
-        def read() -> tuple[str, str, bool]:
+        def read() -> tuple[str, str, bool, int]:
             data = assemble.training_data(config)
-            data.train_dataloader().dataset[0, 0]
-            return self._read(data, "train", "val"), data.catalog.scoring, data.catalog.holds_out
+            dataset: Any = data.train_dataloader().dataset
+            dataset.__getitems__([(0, 0)])
+            return self._read(data, "train", "val"), data.catalog.scoring, data.catalog.holds_out, len(dataset)
 
         labels = without(config["data"], "size", "batch_size", "workers")
-        fingerprint, scoring, holds_out = self._once(read, labels, config["augment"])
+        fingerprint, scoring, holds_out, images = self._once(read, labels, config["augment"])
+        config["trainer"] = settle_length(config["trainer"], images)
         for key in {"data.seed", "data.holdout"} & set(job.swept) if not holds_out else ():
             raise UserError(f"{key} has no effect beside a validation split: add data.val=null, or sweep seed.")
         self._once(lambda: bool(assemble.backbone(config)), config["backbone"], config["data"]["size"])

@@ -28,14 +28,22 @@ def display(console: Console, runs: Sequence[Run]) -> Iterator[None]:
     over, said = threading.Event(), set[str]()
     live = Live(console=console, auto_refresh=False, transient=True)
 
+    def look() -> None:
+        with suppress(UserError):  # a group's files were replaced as they were read
+            states = _read(runs)
+            lines = {note: note for _, progress in states for note in progress.get("notes", [])}
+            if console.is_terminal:
+                live.update(_table(states, console.height - 3), refresh=True)
+            else:
+                lines |= _milestones(states)
+            for key in [key for key in lines if key not in said]:
+                said.add(key)
+                console.print(lines[key])
+
     def follow() -> None:
         while not over.wait(0.5 + len(runs) / 100):
-            with suppress(UserError):  # a group's files were replaced as they were read
-                states = _read(runs)
-                if console.is_terminal:
-                    live.update(_table(states, console.height - 3), refresh=True)
-                else:
-                    _say_epochs(console, states, said)
+            look()
+        look()
 
     thread = threading.Thread(target=follow, daemon=True)
     with live if console.is_terminal else nullcontext():
@@ -77,14 +85,20 @@ def _table(states: list[tuple[Run, Progress]], height: int) -> Table:
     return table
 
 
-def _say_epochs(console: Console, states: list[tuple[Run, Progress]], said: set[str]) -> None:
-    for _, progress in states:
-        if progress.get("epoch") and (key := f"{progress['path']} {progress['epoch']}") not in said:
-            said.add(key)
+def _milestones(states: list[tuple[Run, Progress]]) -> dict[str, str]:
+    """A line for each group, by a key that changes with each epoch, and each tenth of the cache's filling."""
+    lines = {}
+    for path, progress in {progress["path"]: progress for _, progress in states if progress}.items():
+        if progress["state"] == "caching" and (tenths := int(10 * progress["fraction"])):
+            lines[f"{path} {progress['notes']} {tenths}"] = f"Cached {tenths}0%, {_left(progress)} left"
+        elif progress["epoch"]:
             runs = [run for run, other in states if other is progress]
             who = runs[0].name if len(runs) == 1 else f"{len(runs)} variants"
             best = number(max(progress["scores"].values(), default=None)) or "none yet"
-            console.print(f"Epoch {_epoch(progress)} of {who}: best {best}, {_left(progress)} left")
+            lines[f"{path} {progress['epoch']}"] = (
+                f"Epoch {_epoch(progress)} of {who}: best {best}, {_left(progress)} left"
+            )
+    return lines
 
 
 def _epoch(progress: Progress) -> str:

@@ -1,6 +1,11 @@
-"""The precision and memory format that suit a machine."""
+"""The precision, memory format and allocation that suit a machine."""
+
+import ctypes
+import platform
 
 import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of glibc's malloc.h
 
 
 def best_accelerator() -> str:
@@ -23,3 +28,11 @@ def best_memory_format(accelerator: str, precision: str) -> torch.memory_format:
     """channels_last pays on a CPU, and on a GPU's tensor cores."""
     pays = accelerator == "cpu" or (accelerator == "cuda" and precision.endswith("mixed"))
     return torch.channels_last if pays else torch.contiguous_format
+
+
+def keep_freed_memory() -> None:
+    """glibc gives freed tensors back to the system, which then faults in every page of the next step's anew."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TRIM_THRESHOLD, 2**30)
+        mallopt(_M_MMAP_THRESHOLD, 2**26)

@@ -21,7 +21,7 @@ from ssd_lightning.model import (
     SSDCoder,
 )
 from ssd_lightning.settings import BelowOne, component
-from ssd_lightning.structures import Detections, Targets
+from ssd_lightning.structures import Detections, Maps, Targets
 from ssd_lightning.training.ema import EMA
 from ssd_lightning.training.losses import Loss, LossTerms, MultiBoxLoss
 from ssd_lightning.training.match import Match, Matcher
@@ -80,7 +80,7 @@ class Member(nn.Module):
         self.samples: list[Detections] = []
         self.totals = torch.zeros(5)
 
-    def training_loss(self, maps: Sequence[Tensor], targets: Targets) -> Tensor:
+    def training_loss(self, maps: Maps, targets: Targets) -> Tensor:
         terms, match = self._judge(self.head(maps), targets)
         parts = torch.stack([terms.classes.sum(), terms.boxes.sum()]) / terms.weight.sum().clamp(min=1)
         counts = match.positive.sum(), parts.new_full((), len(targets.labels)), parts.new_ones(())
@@ -91,7 +91,7 @@ class Member(nn.Module):
         self._loss, self._scorers = MeanLoss(), [Scorer(self.classes, self.scoring) for _ in self.settings]
         self.samples = []
 
-    def evaluate(self, maps: Sequence[Tensor], targets: Targets, learnable: Targets) -> None:
+    def evaluate(self, maps: Maps, targets: Targets, learnable: Targets) -> None:
         """Add a batch. `targets` has all objects in pixels, and `learnable` is what the loss sees of them."""
         predictions = self.head(maps)
         terms, _ = self._judge(predictions, learnable)

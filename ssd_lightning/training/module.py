@@ -11,12 +11,14 @@ import torch
 from pytorch_lightning.plugins import TorchSyncBatchNorm
 from torch import Tensor, nn
 
+from ssd_lightning.data.features import Extractor
 from ssd_lightning.errors import UserError, describe
 from ssd_lightning.model import NMS, Backbone, Predictions
-from ssd_lightning.structures import Batch, Detections
+from ssd_lightning.model.warp import warp
+from ssd_lightning.structures import Batch, Detections, Maps
 from ssd_lightning.training.batchnorm import SyncBatchNorm, tolerating_single_values
 from ssd_lightning.training.ema import EMA
-from ssd_lightning.training.hardware import best_memory_format
+from ssd_lightning.training.hardware import best_memory_format, keep_freed_memory
 from ssd_lightning.training.member import DIVERGED, Member, Recipe, Stop
 from ssd_lightning.training.randomness import own_stream
 from ssd_lightning.training.schedules import Cosine, Schedule
@@ -63,7 +65,8 @@ class SSDModule(pl.LightningModule):
             member.ema = EMA(self._averaged(member), recipe.ema) if recipe.ema else None
             self.members.append(member)
         self.group = nn.ModuleList(self.members)
-        self._memory_format = torch.contiguous_format
+        self._taps = sorted({place for member in self.members for place in member.head.pyramid.taps})
+        self._format = torch.contiguous_format
 
     @property
     def active(self) -> list[Member]:
@@ -71,8 +74,18 @@ class SSDModule(pl.LightningModule):
 
     def forward(self, images: Tensor) -> list[Predictions]:
         """Each member's predictions for uint8 images of the backbone's size."""
-        maps = self._maps(images)
+        maps = self._extract(images)
         return [member.head(maps) for member in self.members]
+
+    def extractor(self) -> Extractor | None:
+        """What a data module needs to cache the backbone's maps, if they never change."""
+
+        def extract(images: Tensor) -> Maps:
+            with torch.no_grad(), self.trainer.precision_plugin.forward_context():
+                return self._extract(images.to(self.device))
+
+        backbone = self.backbone
+        return Extractor(extract, backbone.name, backbone.checksum(), backbone.size) if backbone.frozen else None
 
     def setup(self, stage: str) -> None:
         precision = str(self.trainer.precision)
@@ -82,11 +95,14 @@ class SSDModule(pl.LightningModule):
             raise UserError("Under 16-mixed several recipes would share one loss scale: use bf16-mixed or 32-true.")
         if isinstance(getattr(self.trainer.strategy, "_layer_sync", None), TorchSyncBatchNorm):
             self.trainer.strategy._layer_sync = SyncBatchNorm()  # type: ignore[attr-defined]
-        self._memory_format = best_memory_format(self.trainer.strategy.root_device.type, precision)
-        self.to(memory_format=self._memory_format)
+        keep_freed_memory()
+        self._format = best_memory_format(self.trainer.strategy.root_device.type, precision)
+        self.to(memory_format=self._format)
 
     def configure_optimizers(self) -> Any:
-        groups = [group for member in self.members for group in member.recipe.optimizer.groups(self._trained(member))]
+        groups = [group for member in self.members for group in member.recipe.optimizer.groups(member.head)]
+        if not self.backbone.frozen:
+            groups += self.members[0].recipe.optimizer.groups(self.backbone, backbone=True)
         # Under a loss scaler a fused optimizer unscales the gradients itself, too late for clipping.
         fused = self.device.type in ("cpu", "cuda") and self.trainer.precision != "16-mixed"
         optimizer = self.members[0].recipe.optimizer.build(groups, fused)
@@ -105,7 +121,7 @@ class SSDModule(pl.LightningModule):
         loss = torch.zeros((), device=self.device, requires_grad=True)
         with tolerating_single_values(self) if len(targets) == 1 else nullcontext():
             with own_stream(*moment, 0, device=self.device):
-                maps = self._maps(batch.images)
+                maps = self._maps(batch)
             for member in self.active:
                 with self._isolating(member), own_stream(*moment, 1, device=self.device):
                     loss = loss + member.training_loss(maps, targets)
@@ -148,7 +164,7 @@ class SSDModule(pl.LightningModule):
             member.start_evaluation()
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        maps, learnable = self._maps(batch.images), batch.targets.learnable().normalized()
+        maps, learnable = self._maps(batch), batch.targets.learnable().normalized()
         for member in self.active:
             with self._isolating(member):
                 member.evaluate(maps, batch.targets, learnable)
@@ -172,7 +188,8 @@ class SSDModule(pl.LightningModule):
 
     def predict_step(self, batch: Batch, batch_idx: int) -> list[Detections]:
         """Each member's detections, in the pixels of the original images."""
-        pairs = zip(self.members, self(batch.images), strict=True)
+        maps = self._maps(batch)
+        pairs = ((member, member.head(maps)) for member in self.members)
         return [member.settings[0](found.boxes, found.scores).scaled(batch.targets.sizes) for member, found in pairs]
 
     # Checkpoints
@@ -185,8 +202,18 @@ class SSDModule(pl.LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["state_dict"] = self.backbone.state_dict(prefix="backbone.") | checkpoint["state_dict"]
 
-    def _maps(self, images: Tensor) -> list[Tensor]:
-        return self.backbone(images.contiguous(memory_format=self._memory_format))
+    def _maps(self, batch: Batch) -> Maps:
+        maps = batch.maps or {} if batch.images is None else self._extract(batch.images)
+        return {
+            place: (map_ if batch.views is None else warp(map_, batch.views)).contiguous(memory_format=self._format)
+            for place, map_ in maps.items()
+        }
+
+    def _extract(self, images: Tensor) -> Maps:
+        """The maps that some member reads, in the precision that it computes in."""
+        maps, device = self.backbone(images.contiguous(memory_format=self._format)), images.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.backbone.mean.dtype
+        return {place: maps[place].to(dtype) for place in self._taps}
 
     def _owned(self, member: Member) -> list[nn.Module]:
         return [member.head] if self.backbone.frozen else [member.head, self.backbone]

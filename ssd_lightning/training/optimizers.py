@@ -1,7 +1,6 @@
 """The choices of the `optimizer` group."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,20 +13,26 @@ Groups = list[dict[str, Any]]
 
 @component
 class Optimizer(ABC):
-    """The members of a group share one optimizer, in which each has its own `lr` and `weight_decay`."""
+    """The members of a group share one optimizer, in which each has its own `lr` and `weight_decay`.
+
+    Attributes:
+        backbone_rate: A trained backbone's learning rate, as a multiple of `lr`.
+    """
 
     lr: Positive = 1e-3
     weight_decay: NonNegative = 0.0
+    backbone_rate: Positive = 1.0
 
     @abstractmethod
     def build(self, groups: Groups, fused: bool) -> torch.optim.Optimizer: ...
 
-    def groups(self, parameters: Iterable[nn.Parameter]) -> Groups:
-        """One member's parameter groups. Biases and normalisation scales do not decay."""
-        parameters = list(parameters)
+    def groups(self, part: nn.Module, backbone: bool = False) -> Groups:
+        """The parameter groups of a head or a backbone. Biases and normalisation scales do not decay."""
+        parameters = [parameter for parameter in part.parameters() if parameter.requires_grad]
+        lr = self.lr * (self.backbone_rate if backbone else 1)
         return [
-            {"params": [p for p in parameters if p.ndim > 1], "lr": self.lr, "weight_decay": self.weight_decay},
-            {"params": [p for p in parameters if p.ndim <= 1], "lr": self.lr, "weight_decay": 0.0},
+            {"params": [p for p in parameters if p.ndim > 1], "lr": lr, "weight_decay": self.weight_decay},
+            {"params": [p for p in parameters if p.ndim <= 1], "lr": lr, "weight_decay": 0.0},
         ]
 
 
@@ -52,6 +57,7 @@ class Adam(Optimizer):
 @component
 class AdamW(Adam):
     weight_decay: NonNegative = 0.05
+    backbone_rate: Positive = 0.01  # the rate that suits a new head would wipe out a pretrained transformer
 
     def build(self, groups: Groups, fused: bool) -> torch.optim.Optimizer:
         return torch.optim.AdamW(groups, betas=self.betas, fused=fused)

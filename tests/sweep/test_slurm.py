@@ -37,9 +37,15 @@ def cluster():
             wait_until(lambda: Path(folder, "slurmd.pid").exists() and slurm("sinfo", "-h", "-o", "%t") == "idle", 60)
             yield
         finally:
-            slurm("scancel", "--me")
             daemons.terminate()
             daemons.wait()
+
+
+@pytest.fixture(autouse=True)
+def _empty_queue(cluster):
+    yield
+    slurm("scancel", "--me")
+    wait_until(lambda: not slurm("squeue", "-h"), 60)
 
 
 def statuses():

@@ -1,0 +1,5 @@
+# On the backbone's maps, so that a frozen backbone sees each image once.
+_target_: ssd_lightning.data.Augment
+maps:
+  zoom: {_target_: ssd_lightning.data.Zoom, limit: 1.5, stretch: 1.2, shift: 0.0, visible: 0.3, p: 0.8}
+  flip: {_target_: ssd_lightning.data.Flip, p: 0.5}

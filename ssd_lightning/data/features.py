@@ -1,0 +1,196 @@
+"""A frozen backbone's maps of a data set's images, computed once and then read from the cache."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+from tqdm.auto import tqdm
+
+from ssd_lightning.cache import ABOUT, feature_folder, gigabytes, make_room
+from ssd_lightning.data.augment import resize
+from ssd_lightning.data.images import read_image
+from ssd_lightning.files import digest, file_digest
+from ssd_lightning.structures import Maps
+
+_FORMAT = 1  # of the files, and of how an image is decoded
+_BATCH = 16
+
+
+@dataclass
+class Extractor:
+    """A frozen backbone as the cache sees it.
+
+    Attributes:
+        extract: From uint8 images of `size` to the maps that are needed.
+        weights: Their checksum.
+    """
+
+    extract: Callable[[Tensor], Maps]
+    name: str
+    weights: str
+    size: tuple[int, int]
+
+
+class Listener(Protocol):
+    def note(self, text: str) -> None: ...
+
+    def count(self, items: Sequence[int]) -> Iterable[int]:
+        """Gives the items, and shows how many are left."""
+
+
+class Terminal:
+    def note(self, text: str) -> None:
+        print(text, flush=True)
+
+    def count(self, items: Sequence[int]) -> Iterable[int]:
+        return tqdm(items, "Caching", unit=" images", leave=False)
+
+
+@dataclass
+class _Slot:
+    """Where one of the backbone's maps is kept."""
+
+    folder: Path
+    shape: tuple[int, ...]  # rows, columns, channels
+    dtype: torch.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def has(self, name: str) -> bool:
+        try:
+            return (self.folder / name).stat().st_size == self.size
+        except OSError:
+            return False
+
+    def read(self, name: str) -> Tensor:
+        """Mapped into memory for as long as the tensor lives."""
+        return torch.from_file(str(self.folder / name), False, math.prod(self.shape), dtype=self.dtype).view(self.shape)
+
+    def write(self, name: str, map_: Tensor) -> None:
+        partial = self.folder / f".{name}.{os.urandom(4).hex()}"
+        try:
+            with partial.open("wb") as file:
+                file.write(map_.contiguous().view(torch.uint8).numpy().data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self.folder / name)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@dataclass
+class CachedMaps:
+    """The maps of one split. `names` are the digests of its images' files."""
+
+    slots: Mapping[int, _Slot]
+    names: Sequence[str]
+
+    def has(self, index: int) -> bool:
+        return all(slot.has(self.names[index]) for slot in self.slots.values())
+
+    def batch(self, indices: Sequence[int]) -> Maps | None:
+        """None if one of them has been removed."""
+        try:
+            return {
+                place: torch.stack([slot.read(self.names[index]) for index in indices]).permute(0, 3, 1, 2)
+                for place, slot in self.slots.items()
+            }
+        except RuntimeError:  # what torch raises for a missing file
+            return None
+
+
+class FeatureCache:
+    """Fills the cache for one backbone. `cap` is in bytes, and covers what other backbones have left there too."""
+
+    def __init__(self, extractor: Extractor, cap: float, listener: Listener) -> None:
+        self.extractor, self.cap, self.listener = extractor, cap, listener
+        self._wanted: dict[str, int] = {}
+        self._abouts: dict[Path, str] = {}
+        self.slots: dict[int, _Slot] = {}
+        # Its maps of one made-up image stand for all that weights do not say: layers, options, code and resizing.
+        probe = np.random.default_rng(0).integers(256, size=(48, 64, 3), dtype=np.uint8)
+        for place, map_ in self._extract(torch.from_numpy(resize(probe, extractor.size))[None]).items():
+            shape, values = tuple(map_.shape[1:]), map_.flatten().double().numpy()
+            sums = [f"{np.random.default_rng(seed).normal(size=len(values)) @ values:.2e}" for seed in range(3)]
+            folder = feature_folder() / digest(_FORMAT, extractor.weights, extractor.size, shape, map_.dtype, sums)
+            self.slots[place] = _Slot(folder, shape, map_.dtype)
+            kind = str(map_.dtype).removeprefix("torch.")
+            self._abouts[folder] = f"{extractor.name} at {_by(extractor.size)}: {_by(shape)} {kind}"
+
+    def maps_of(self, split: str, images: Sequence[Path], workers: int) -> CachedMaps | None:
+        """Computes the missing ones. None, with a note that says why, if they cannot be kept."""
+        size = len(images) * sum(slot.size for slot in self.slots.values())
+        these = f"The maps of the {len(images):,} {split} images ({gigabytes(size)})"
+        try:
+            if size + sum(self._wanted.values()) > self.cap:
+                reason = f"exceed data.cache_gb={self.cap / 1e9:g}"
+            elif maps := self._fill(split, images, workers):
+                return maps
+            else:
+                reason = f"do not fit on the disk of {feature_folder()}"
+        except OSError as error:
+            reason = f"cannot be written to {feature_folder()} ({error.strerror})"
+        self.listener.note(f"{these} {reason}, so they are computed from the images each time.")
+        return None
+
+    def _fill(self, split: str, images: Sequence[Path], workers: int) -> CachedMaps | None:
+        maps = CachedMaps(self.slots, [file_digest(path)[:32] for path in images])
+        for folder, about in self._abouts.items():
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / ABOUT).write_text(about, encoding="utf-8")
+        wanted = self._wanted | {str(s.folder / name): s.size for s in self.slots.values() for name in maps.names}
+        missing = [index for index in range(len(images)) if not maps.has(index)]
+        if missing:
+            if not make_room(self.cap, wanted):
+                return None
+            size = gigabytes(len(missing) * sum(slot.size for slot in self.slots.values()))
+            self.listener.note(f"Caching the maps of {len(missing):,} {split} images: {size} in {feature_folder()}.")
+            # Each process takes an order of its own and skips what is there by then, so that they share the work.
+            order = np.random.default_rng().permutation(missing).tolist()
+            todo: Any = _Unless(maps.has, self.listener.count(order))
+            source = _Images(images, self.extractor.size)
+            for indices, pixels in DataLoader(source, _BATCH, sampler=todo, num_workers=workers):
+                for place, batch in self._extract(pixels).items():
+                    for index, map_ in zip(indices.tolist(), batch, strict=True):
+                        self.slots[place].write(maps.names[index], map_)
+            make_room(self.cap, wanted)  # others may have been filling too
+        self._wanted = wanted
+        return maps
+
+    def _extract(self, pixels: Tensor) -> Maps:
+        """With the channels last, in and out."""
+        maps = self.extractor.extract(pixels.permute(0, 3, 1, 2))
+        return {place: map_.permute(0, 2, 3, 1).cpu() for place, map_ in maps.items()}
+
+
+@dataclass
+class _Unless:
+    """A sampler that looks at each index only when its turn comes."""
+
+    done: Callable[[int], bool]
+    indices: Iterable[int]
+
+    def __iter__(self) -> Iterator[int]:
+        return (index for index in self.indices if not self.done(index))
+
+
+@dataclass
+class _Images(Dataset[tuple[int, np.ndarray]]):
+    paths: Sequence[Path]
+    size: tuple[int, int]
+
+    def __getitem__(self, index: int) -> tuple[int, np.ndarray]:
+        return index, resize(read_image(self.paths[index]), self.size)
+
+
+def _by(sides: Sequence[int]) -> str:
+    return "x".join(map(str, sides))
