@@ -1,20 +1,16 @@
 """Times ssd_lightning against its peers, in one run on one machine.
 
-python experiments/speed.py VOCdevkit/VOC2007 [sweep] [augmentation] [scoring]
+python experiments/speed.py VOCdevkit/VOC2007 [sweep] [cache] [augmentation] [scoring]
 """
 
 import argparse
-import csv
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import cv2
 import numpy as np
-import psutil
 import torch
+from common import print_head, print_row, rows, ssd, timed
 from hydra import compose, initialize_config_module
 from omegaconf import OmegaConf
 from PIL import Image
@@ -26,55 +22,58 @@ from torchvision.transforms import v2
 from ssd_lightning.data import DetectionDataModule
 from ssd_lightning.evaluation import COCOMetric
 from ssd_lightning.evaluation.coco import FIGURES
+from ssd_lightning.files import read_json
 from ssd_lightning.runs.config import build
-from ssd_lightning.runs.provenance import environment
 from ssd_lightning.structures import Detections, Targets
 
-TWELVE = ["anchors.grids=[4],[4,2,1]", "anchors.k=1,3,6", "matcher.threshold=0.4,0.5"]
-
-
-def timed(function):
-    start = time.perf_counter()
-    result = function()
-    return time.perf_counter() - start, result
-
-
-def peak_memory(command):
-    """Runs a command, and gives the most GB that it and its children held at once. Shared pages count once."""
-    process, peak = psutil.Popen(command, stdout=subprocess.DEVNULL), 0
-    while process.poll() is None:
-        try:
-            peak = max(peak, sum(p.memory_full_info().pss for p in [process, *process.children(recursive=True)]))
-        except psutil.NoSuchProcess:
-            continue
-        time.sleep(1)
-    assert process.returncode == 0, f"{command} failed"
-    return peak / 1e9
+SIX = ["anchors.k=1,3,6", "matcher.threshold=0.4,0.5"]
 
 
 def sweep(root):
-    """Whole commands, with start-up, validation, checkpoints and W&B's offline runs."""
+    """Whole commands from a cold cache, with start-up, validation, checkpoints and W&B's offline runs."""
 
     def train(launcher):
-        with tempfile.TemporaryDirectory() as out:
-            command = [sys.executable, "-m", "ssd_lightning", "train", "-m", "experiment=tutorial", *TWELVE]
-            command += [f"data.root={root}", "trainer.max_epochs=1", "logger.offline=true", f"out={out}"]
-            seconds, memory = timed(lambda: peak_memory([*command, f"hydra/launcher={launcher}"]))
-            with Path(out, "results.csv").open() as file:
-                return seconds, memory, [row | {"seconds": None} for row in csv.DictReader(file)]
+        with tempfile.TemporaryDirectory() as folder:
+            settings = f"data.root={root}", "trainer.max_epochs=1", f"hydra/launcher={launcher}", f"out={folder}/out"
+            cost = ssd("train", "-m", "experiment=tutorial", "anchors.grids=[4],[4,2,1]", *SIX, *settings, cache=folder)
+            return cost, [row | {"seconds": None} for row in rows(f"{folder}/out/results.csv")]
 
-    (ours, memory, together), (theirs, _, alone) = train("local"), train("basic")
+    ((ours, memory), together), ((theirs, _), alone) = train("local"), train("basic")
     assert together == alone, "sharing changed a result"
-    return (
-        "Twelve tutorial variants, one epoch",
-        f"{ours:.0f} s, {memory:.1f} GB",
-        f"one by one: {theirs:.0f} s",
-        theirs / ours,
-    )
+    cells = f"{ours:.0f} s, {memory:.1f} GB", f"one by one: {theirs:.0f} s"
+    return "Twelve tutorial variants, one epoch", *cells, theirs / ours
+
+
+def cache(root):
+    """One epoch of the default recipe on trainval, from its first step to its checkpoint, with validation.
+
+    The twelve are timed together. Alone and from images the backbone takes nearly all the time, so the cheapest of
+    them is timed, and stands for each.
+    """
+
+    def epoch(folder, name, *settings):
+        out, marks = Path(folder, name), {}
+
+        def note(seconds):
+            for progress in map(read_json, out.rglob("progress.json")):
+                if progress["state"] == "training":
+                    marks.setdefault(progress["epoch"], seconds)
+            return 1 in marks
+
+        ssd("train", *settings, f"data.root={root}", "data.train=trainval", f"out={out}", cache=folder, until=note)
+        return marks[1] - marks[0]
+
+    cheapest = "anchors.grids=[8,4]", "anchors.k=1"
+    with tempfile.TemporaryDirectory() as folder:
+        epoch(folder, "fill", *cheapest)
+        ours = epoch(folder, "together", "-m", "anchors.grids=[8,4],[16,8,4]", *SIX)
+        theirs = 12 * epoch(folder, "alone", *cheapest, "data.cache_gb=0")
+    cells = f"{ours:.0f} s", f"twelve runs from images: {theirs:.0f} s"
+    return "Twelve default variants, one epoch, warm cache", *cells, theirs / ours
 
 
 def augmentation(root, count=1000):
-    """On one core, from the file to a 300x300 uint8 image with its boxes. The peer gets its faster decoder."""
+    """On one core, from files to 300x300 uint8 images with their boxes. The peer gets its faster decoder."""
     with initialize_config_module("ssd_lightning.conf", version_base="1.3"):
         augment = build(OmegaConf.to_container(compose("train", ["augment=ssd"]).augment), "augment")
     dataset = DetectionDataModule(root, size=300, augment=augment).train_dataloader().dataset
@@ -92,8 +91,8 @@ def augmentation(root, count=1000):
             reference(decode(record.image), {"boxes": boxes, "labels": torch.ones(len(boxes))})
 
     def own():
-        for index in range(len(records)):
-            dataset[0, index]
+        for start in range(0, len(records), 20):
+            dataset.__getitems__([(0, index) for index in range(start, start + 20)])
 
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -148,13 +147,12 @@ def scoring(root, images=5000, batch=50):
 
 
 if __name__ == "__main__":
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (sweep, augmentation, scoring)}
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (sweep, cache, augmentation, scoring)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", type=Path, help="the VOC2007 folder")
     parser.add_argument("only", nargs="*", help=f"some of: {', '.join(benchmarks)}")
-    options, machine = parser.parse_args(), environment()
-    print(f"{machine['cpu']}, {machine['threads']} threads, GPUs: {machine['gpus']}, torch {torch.__version__}\n")
-    print("| Work | ssd_lightning | Peer | Ratio |\n| --- | --- | --- | --- |")
+    options = parser.parse_args()
+    print_head("Work", "ssd_lightning", "Peer", "Ratio")
     for name in options.only or benchmarks:
-        work, ours, theirs, ratio = benchmarks[name](options.root)
-        print(f"| {work} | {ours} | {theirs} | {ratio:.1f}x |", flush=True)
+        *cells, ratio = benchmarks[name](options.root)
+        print_row(*cells, f"{ratio:.1f}x")

@@ -62,7 +62,7 @@ class TrainingSet(EvaluationSet):
 
     def __getitems__(self, keys: Sequence[tuple[int, int]]) -> Batch:
         indices, images, records, views = [index for _, index in keys], [], [], []
-        maps = self.cached and self.cached.batch(indices)
+        maps = self.cached.batch(indices) if self.cached else None
         for epoch, index in keys:
             record, seed = self.records[index], (self.seed, epoch, index)
             record = record.only(~(record.difficult | record.crowd))

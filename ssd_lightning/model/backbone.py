@@ -16,7 +16,7 @@ from ssd_lightning.errors import UserError, suggest
 from ssd_lightning.settings import Size, checked, pair
 from ssd_lightning.structures import Maps
 
-_PIXELS_AT_ONCE = 4 * 224 * 224  # through a transformer on a CPU, whose caches more would overflow
+_PIXELS_AT_ONCE = 5 * 224 * 224  # through a transformer on a CPU, whose caches more would overflow
 
 
 class MapShape(NamedTuple):
@@ -97,7 +97,7 @@ class TimmBackbone(Backbone):
         size: Size = 224,
     ) -> None:
         body = _TimmMaps(name, pretrained, layers, pair(size))
-        published = body.model.pretrained_cfg
+        published = body.published
         super().__init__(body, size, frozen, pretrained, published["mean"], published["std"])
         self.name = name
 
@@ -108,7 +108,8 @@ class _TimmMaps(nn.Module):
         options: dict[str, Any] = {"features_only": True} | ({"out_indices": tuple(layers)} if layers else {})
         with torch.device("meta"):
             outline = create_timm_model(name, False, **options)
-        self.size, self.transformer = size, bool(outline.pretrained_cfg.get("fixed_input_size"))
+        self.published = outline.pretrained_cfg
+        self.size, self.transformer = size, bool(self.published.get("fixed_input_size"))
         if not layers and len(set(outline.feature_info.reduction())) == 1 and (depth := len(outline.feature_info)) > 2:
             options["out_indices"] = (2 * depth // 3 - 1, depth - 1)
         if self.transformer:
@@ -116,9 +117,13 @@ class _TimmMaps(nn.Module):
             stride = max(outline.feature_info.reduction())
             rows, columns = (max(1, round(side / stride)) * stride for side in size)
             self.size = options["img_size"] = (rows, columns)
-        self.model = create_timm_model(name, pretrained, **options)
-        if isinstance(self.model, FeatureGetterNet):
-            self.model.norm = True  # a transformer's raw tokens have no fixed scale
+        if isinstance(outline, FeatureGetterNet):
+            # Raw tokens have no fixed scale, and `features_only` would remove the model's final normalisation.
+            del options["features_only"]
+            indices = options.pop("out_indices", outline.out_indices)
+            self.model: Any = FeatureGetterNet(create_timm_model(name, pretrained, **options), indices, norm=True)
+        else:
+            self.model = create_timm_model(name, pretrained, **options)
         self.channels_last = getattr(self.model, "output_fmt", None) == "NHWC"
         self.attentions: list[Any] = [layer for layer in self.modules() if getattr(layer, "fused_attn", False)]
 

@@ -28,7 +28,7 @@ from tests.helpers import TINY, snapshot, voc_object, write_voc
         ("experiment=ssd3000", "did you mean ssd300?"),
         ("matcher._target_=no.such.Thing", "matcher._target_=no.such.Thing cannot be imported"),
         ("backbone.name=resnet19", "backbone.name 'resnet19' is not a timm model"),
-        ("augment.geometry.flip.p=2", "augment.geometry.flip.p should be"),
+        ("augment.maps.flip.p=2", "augment.maps.flip.p should be"),
         ("optimizer.lr=-1", "optimizer.lr should be greater than 0"),
         ("ema=1", "ema should be less than 1"),
         ("seed=-1", "seed should be"),

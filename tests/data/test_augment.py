@@ -4,14 +4,16 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from torchvision.ops import box_iou
 
 from ssd_lightning import UserError
-from ssd_lightning.data import Augment, DetectionDataModule, Flip, MinIoUCrop, Rotate, ZoomOut
+from ssd_lightning.data import Augment, DetectionDataModule, Flip, MinIoUCrop, Rotate, Zoom, ZoomOut
 from ssd_lightning.data.augment import Pipeline, resize
 from ssd_lightning.data.geometry import View
+from ssd_lightning.model.warp import warp
 from ssd_lightning.runs.config import build
-from tests.helpers import composed
+from tests.helpers import composed, voc_object, write_voc
 
 BOXES = np.array([[30.0, 40, 150, 160], [200, 20, 280, 110]])
 SEEDS = st.integers(0, 10_000)
@@ -43,6 +45,26 @@ def test_a_box_still_fits_its_object(augment, seed):
     for box, row in zip(boxes, rows, strict=True):
         y, x = np.nonzero(image[..., row].astype(int) - image[..., 2] > 110)
         assert box == pytest.approx([x.min(), y.min(), x.max() + 1, y.max() + 1], abs=1.6)
+
+
+@pytest.mark.parametrize("geometry", [{}, {"flip": Flip()}], ids=["alone", "after pixels"])
+def test_a_box_still_fits_its_object_on_warped_maps(tmp_path, geometry):
+    objects = voc_object(BOXES[0] + (1, 1, 0, 0), "a") + voc_object(BOXES[1] + (1, 1, 0, 0), "b")
+    write_voc(tmp_path, {"x": objects, "y": objects}, train="x", val="y")
+    Image.fromarray(scene()).save(tmp_path / "JPEGImages/x.jpg", "PNG")
+    augment = Augment(geometry, maps={"zoom": Zoom(2, 1.5, shift=0.1, p=1), "flip": Flip()})
+    dataset = DetectionDataModule(tmp_path, size=(96, 128), augment=augment).train_dataloader().dataset
+    batch = dataset.__getitems__([(epoch, 0) for epoch in range(60)])
+    maps, objects = warp(batch.images.float(), batch.views), batch.targets.normalized()  # the image is its own map
+    assert 60 < len(objects.labels) < 120
+    for box, label, image in zip(objects.boxes, objects.labels, objects.image, strict=True):
+        y, x = np.nonzero(maps[image, label].numpy() > 127)
+        assert box.numpy() * (128, 96, 128, 96) == pytest.approx([x.min(), y.min(), x.max() + 1, y.max() + 1], abs=1.6)
+
+
+def test_zooming_out_after_a_crop_is_refused():
+    with pytest.raises(UserError, match="maps zooms out after a crop"):
+        Augment(maps={"crop": MinIoUCrop(), "zoom": Zoom()})
 
 
 @given(SEEDS, st.sampled_from([0.1, 0.3, 0.5]))

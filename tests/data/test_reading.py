@@ -61,7 +61,7 @@ def test_coco_ids_with_gaps_map_to_labels_and_back(tmp_path):
         tmp_path / "annotations/instances_val2017.json", ["a", "b"], objects, {90: "x", 0: "y"}, tmp_path / "val2017"
     )
     data = DetectionDataModule(tmp_path)
-    [(_, targets)] = data.val_dataloader()
+    [targets] = (batch.targets for batch in data.val_dataloader())
     assert (data.catalog.categories, data.catalog.scoring) == ({"y": 0, "x": 90}, "coco")
     assert ids(data.catalog.split("val")) == ["a", "b"]
     assert targets.boxes.tolist() == [[10, 20, 40, 60]] * 2

@@ -35,7 +35,7 @@ def head_for(maps, anchors, design):
 def test_a_head_fits_any_grids_k_and_maps(design, grids, k, rows, columns):
     anchors = Anchors(sorted(grids, key=lambda grid: -grid[0] * grid[1]), k)
     maps = [MapShape(4, (2 * rows, 2 * columns)), MapShape(6, (rows, columns))]
-    found = head_for(maps, anchors, design)([torch.rand(2, shape.channels, *shape.cells) for shape in maps])
+    found = head_for(maps, anchors, design)({i: torch.rand(2, s.channels, *s.cells) for i, s in enumerate(maps)})
     assert found.scores.shape == (2, k * sum(rows * columns for rows, columns in grids), 3)
     assert found.boxes.shape[1] == len(anchors.boxes())
 
@@ -46,7 +46,7 @@ def test_outputs_and_default_boxes_are_in_the_same_order():
         nn.init.zeros_(conv.weight).data[channel] = 9
     map_ = torch.zeros(1, 1, 4, 5)
     map_[0, 0, 1, 3] = 1
-    found = head([map_])
+    found = head({0: map_})
     [[box, column]] = found.logits[0].nonzero().tolist()
     assert (column, found.offsets[0].nonzero().tolist()) == (2, [[box, 3]])
     assert centres(head.anchors.boxes[box]).tolist() == pytest.approx([3.5 / 5, 1.5 / 4])
@@ -69,9 +69,16 @@ def test_outputs_and_default_boxes_are_in_the_same_order():
 def test_any_backbone_and_size_work_with_no_other_change(name, size):
     backbone = TimmBackbone(name, pretrained=False, size=size)
     maps = backbone(torch.zeros(2, 3, *backbone.size, dtype=torch.uint8))
-    assert head_for(backbone.maps, Anchors(), FusedHead(8))(maps).logits.shape == (2, 4 * (196 + 49 + 16), 4)
+    assert head_for(backbone.maps, Anchors(), FusedHead(8))(maps).logits.shape == (2, len(Anchors().boxes()), 4)
     rows, columns = backbone.maps[0].cells
     assert (columns > rows) == (backbone.size[1] > backbone.size[0])
+
+
+def test_a_transformer_gives_its_last_block_and_the_one_at_two_thirds():
+    backbone, images = TimmBackbone(size=56), torch.randint(256, (3, 3, 56, 56), dtype=torch.uint8)
+    published = timm.create_model("vit_small_patch14_dinov2.lvd142m", pretrained=True, img_size=56)
+    blocks = published.get_intermediate_layers((images - backbone.mean) / backbone.std, [7, 11], True, norm=True)
+    torch.testing.assert_close(backbone(images)[0], torch.cat(blocks, dim=1), atol=1e-4, rtol=1e-4)
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean():

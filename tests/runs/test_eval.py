@@ -52,7 +52,7 @@ def test_the_split_names_the_figures(ssd, trained):
 
 
 def test_a_sweep_of_nms_is_one_forward_pass(ssd, trained, monkeypatch):
-    ssd("eval", "-m", f"checkpoint={trained[0]}", "nms.iou=0.3,0.6", "nms.score=0.01,0.9", "out=o")
+    ssd("eval", "-m", f"checkpoint={trained[0]}", "nms.iou=0.3,0.6", "nms.score=0.01,0.9", "data.cache_gb=0", "out=o")
     rows = table("o/results.csv")
     assert [float(rows[i]["val/mar_100"]) for i in (0, 2)] == [metrics(run)["val/mar_100"] for run in trained]
     assert rows[1]["val/mar_100"] == "0.0"

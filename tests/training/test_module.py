@@ -97,6 +97,12 @@ def test_a_last_batch_of_one_image_trains_on_a_1x1_map(frozen):
     assert all(layer.training for layer in module.members[0].head.modules())
 
 
+def test_a_trained_backbone_has_a_rate_of_its_own():
+    module = fit(replace(SMALL, optimizer=AdamW(lr=0.5, backbone_rate=0.1)), frozen=False, max_epochs=1)
+    rates = {id(p): group["initial_lr"] for group in module.trainer.optimizers[0].param_groups for p in group["params"]}
+    assert [{rates[id(p)] for p in part.parameters()} for part in (module.backbone, module.group)] == [{0.05}, {0.5}]
+
+
 def test_the_validation_loss_does_not_depend_on_the_batch_size():
     losses = []
     for batch_size in (64, 7, 1):
@@ -143,10 +149,13 @@ def test_ema_is_the_average_by_hand_and_is_what_gets_scored():
 def test_each_matcher_overfits_a_few_real_images(voc_mini):
     data = DetectionDataModule(voc_mini, size=128)
     dataset = data.dataset("train")
-    batch = dataset.collate([dataset[index] for index in range(6)])
+    batch = dataset.__getitems__(range(6))
     learnable = batch._replace(targets=batch.targets.learnable())
     pairs = [(SSDMatcher(), MultiBoxLoss()), (ATSSMatcher(), FocalLoss()), (TaskAlignedMatcher(), QualityFocalLoss())]
     recipes = [Recipe(Anchors([8, 4, 2]), FusedHead(64, 0), matcher=m, loss=loss) for m, loss in pairs]
-    module, trainer = SSDModule(TimmBackbone(size=128), data.classes, recipes), quiet_trainer(max_epochs=1)
+    module, trainer = (
+        SSDModule(TimmBackbone("resnet18.a1_in1k", size=128), data.classes, recipes),
+        quiet_trainer(max_epochs=1),
+    )
     trainer.fit(module, DataLoader([learnable] * 150, batch_size=None), DataLoader([batch], batch_size=None))
     assert min(member.figures[0]["map_50"] for member in module.members) > 0.9

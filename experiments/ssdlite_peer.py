@@ -1,0 +1,85 @@
+"""torchvision's SSDLite320 on an ImageNet backbone, with settings that suit a short run."""
+
+import time
+from functools import partial
+from itertools import count, islice
+from unittest.mock import patch
+
+import torch
+from PIL import Image
+from torch import nn
+from torchvision import tv_tensors
+from torchvision.models import mobilenet_v3_large
+from torchvision.models.detection import ssdlite
+from torchvision.transforms import v2
+
+from ssd_lightning.data import DetectionDataModule
+from ssd_lightning.data.records import pack
+from ssd_lightning.evaluation import Scorer
+from ssd_lightning.model import SSDLiteMobileNet
+from ssd_lightning.structures import Detections
+from ssd_lightning.training.hardware import keep_freed_memory
+
+BATCH = 16
+_TO_FLOAT = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
+# The "ssdlite" policy of torchvision's detection references.
+_AUGMENT = v2.Compose([v2.RandomIoUCrop(), v2.RandomHorizontalFlip(), v2.SanitizeBoundingBoxes(), _TO_FLOAT])
+
+
+def train(root, epochs=6):
+    """On the images that our recipes train on, for as many steps as `epochs` of all trainval take.
+
+    Gives (seconds, validation mAP) after each of those, and the test mAP. Its clock stops while it is scored.
+    """
+    keep_freed_memory()  # as our module does for itself
+    torch.manual_seed(0)
+    data = DetectionDataModule(root, train="trainval")
+    records, labels = data.catalog.split("train"), data.dataset("train").labels
+    steps = (len(records) + len(data.catalog.split("val"))) // BATCH
+    model = _model(len(labels))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0.05, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, 1e-3, epochs * steps, pct_start=0.05, cycle_momentum=False
+    )
+    stream = (_sample(records[index], labels) for _ in count() for index in torch.randperm(len(records)))
+    curve, seconds = [], 0.0
+    for _ in range(epochs):
+        start = time.perf_counter()
+        model.train()
+        for _ in range(steps):
+            sum(model(*map(list, zip(*islice(stream, BATCH), strict=True))).values()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+        seconds += time.perf_counter() - start
+        curve.append((seconds, _score(model, data, "val")))
+    return {"seconds": seconds, "curve": curve, "test": _score(model, data, "test")}
+
+
+def _model(classes):
+    """With timm's ImageNet weights, which fit the network without its reduced tail."""
+    published, norm = SSDLiteMobileNet(), partial(nn.BatchNorm2d, momentum=0.03)
+    scaling = {"image_mean": (published.mean / 255).flatten(), "image_std": (published.std / 255).flatten()}
+    with patch.object(ssdlite, "mobilenet_v3_large", lambda **_: mobilenet_v3_large(norm_layer=norm)):
+        model = ssdlite.ssdlite320_mobilenet_v3_large(weights_backbone=None, num_classes=classes + 1, **scaling)
+    features = model.backbone.features
+    features.load_state_dict(dict(zip(features.state_dict(), published.body.state_dict().values(), strict=True)))
+    return model.to(memory_format=torch.channels_last)
+
+
+def _sample(record, labels):
+    record = record.only(~record.difficult)
+    boxes = tv_tensors.BoundingBoxes(record.boxes.astype("f"), format="XYXY", canvas_size=record.size[::-1])
+    target = {"boxes": boxes, "labels": torch.tensor([labels[name] + 1 for name in record.names])}
+    return _AUGMENT(Image.open(record.image).convert("RGB"), target)
+
+
+@torch.inference_mode()
+def _score(model, data, split):
+    records, found = data.catalog.split(split), []
+    for start in range(0, len(records), BATCH):
+        found += model.eval()([_TO_FLOAT(Image.open(r.image).convert("RGB")) for r in records[start : start + BATCH]])
+    boxes, scores, labels = (torch.cat([each[key] for each in found]) for key in ("boxes", "scores", "labels"))
+    image = torch.repeat_interleave(torch.tensor([len(each["scores"]) for each in found]))
+    targets = pack(records, range(len(records)), data.dataset(split).labels, torch.float32)
+    return Scorer(data.classes, "voc").score(Detections(boxes, scores, labels - 1, image), targets)["voc07_map"]
