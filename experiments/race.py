@@ -2,7 +2,8 @@
 
 python experiments/race.py VOCdevkit/VOC2007 OUT [ssdlite default fast]
 
-An entrant whose result is in OUT is not run again. The plot is OUT/race.png.
+All are trained, and then each is scored once on the test set. What OUT already holds is not run again.
+The plot is OUT/race.png.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from ssd_lightning.files import read_json, write_json
 NAMES = {"fast": "experiment=fast", "default": "The default recipe", "ssdlite": "torchvision's SSDLite320"}
 
 
-def ours(root, run, *settings):
+def train(root, run, *settings):
     """The whole command is timed, with its start-up, the filling of the cache, and validation."""
     history, ends = run / "history.csv", []
 
@@ -30,10 +31,14 @@ def ours(root, run, *settings):
     with tempfile.TemporaryDirectory() as cache:
         data = f"data.root={root}", "data.train=trainval"
         seconds, _ = ssd("train", *settings, *data, f"out={run}", cache=cache, until=note_epochs)
-        ssd("eval", f"checkpoint={run}", "split=test", "data.cache_gb=0", f"out={run / 'test'}", cache=cache)
     scores = [row["val/voc07_map"] for row in rows(history)]
     curve = [(end, float(score)) for end, score in zip(ends, scores, strict=True) if score]
-    return {"seconds": seconds, "curve": curve, "test": read_json(run / "test" / "metrics.json")["test/voc07_map"]}
+    return {"seconds": seconds, "curve": curve}
+
+
+def test(root, run):
+    ssd("eval", f"checkpoint={run}", "split=test", "data.cache_gb=0", f"out={run / 'test'}", cache=run)
+    return read_json(run / "test" / "metrics.json")["test/voc07_map"]
 
 
 def plot(results, path):
@@ -59,14 +64,19 @@ if __name__ == "__main__":
     parser.add_argument("only", nargs="*", help=f"some of: {', '.join(NAMES)}")
     options, results = parser.parse_args(), {}
     entrants = {
-        "fast": lambda: ours(options.root, options.out / "fast", "experiment=fast"),
-        "default": lambda: ours(options.root, options.out / "default"),
-        "ssdlite": lambda: ssdlite_peer.train(options.root),
+        "fast": (lambda root, run: train(root, run, "experiment=fast"), test),
+        "default": (train, test),
+        "ssdlite": (ssdlite_peer.train, ssdlite_peer.test),
     }
+    paths = {name: options.out / f"{name}.json" for name in options.only or NAMES}
+    for name, path in paths.items():
+        if not path.exists():
+            write_json(path, entrants[name][0](options.root, options.out / name))
     print_head("Detector", "Minutes", "Test mAP")
-    for name in options.only or NAMES:
-        if not (path := options.out / f"{name}.json").exists():
-            write_json(path, entrants[name]())
+    for name, path in paths.items():
         results[name] = result = read_json(path)
+        if "test" not in result:
+            result["test"] = entrants[name][1](options.root, options.out / name)
+            write_json(path, result)
         print_row(NAMES[name], f"{result['seconds'] / 60:.1f}", f"{100 * result['test']:.1f}")
     plot(results, options.out / "race.png")

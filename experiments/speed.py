@@ -63,10 +63,10 @@ def cache(root):
         ssd("train", *settings, f"data.root={root}", "data.train=trainval", f"out={out}", cache=folder, until=note)
         return marks[1] - marks[0]
 
-    cheapest = "anchors.grids=[8,4]", "anchors.k=1"
+    cheapest = "anchors.grids=[10,5]", "anchors.k=1"
     with tempfile.TemporaryDirectory() as folder:
         epoch(folder, "fill", *cheapest)
-        ours = epoch(folder, "together", "-m", "anchors.grids=[8,4],[16,8,4]", *SIX)
+        ours = epoch(folder, "together", "-m", "anchors.grids=[10,5],[20,10,5]", *SIX)
         theirs = 12 * epoch(folder, "alone", *cheapest, "data.cache_gb=0")
     cells = f"{ours:.0f} s", f"twelve runs from images: {theirs:.0f} s"
     return "Twelve default variants, one epoch, warm cache", *cells, theirs / ours

@@ -26,10 +26,10 @@ _TO_FLOAT = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
 _AUGMENT = v2.Compose([v2.RandomIoUCrop(), v2.RandomHorizontalFlip(), v2.SanitizeBoundingBoxes(), _TO_FLOAT])
 
 
-def train(root, epochs=6):
+def train(root, run, epochs=6):
     """On the images that our recipes train on, for as many steps as `epochs` of all trainval take.
 
-    Gives (seconds, validation mAP) after each of those, and the test mAP. Its clock stops while it is scored.
+    Gives (seconds, validation mAP) after each of those. Its clock stops while it is scored.
     """
     keep_freed_memory()  # as our module does for itself
     torch.manual_seed(0)
@@ -53,7 +53,16 @@ def train(root, epochs=6):
             schedule.step()
         seconds += time.perf_counter() - start
         curve.append((seconds, _score(model, data, "val")))
-    return {"seconds": seconds, "curve": curve, "test": _score(model, data, "test")}
+    run.mkdir(parents=True, exist_ok=True)
+    torch.save(model.state_dict(), run / "weights.pt")
+    return {"seconds": seconds, "curve": curve}
+
+
+def test(root, run):
+    data = DetectionDataModule(root, train="trainval")
+    model = _model(len(data.classes))
+    model.load_state_dict(torch.load(run / "weights.pt"))
+    return _score(model, data, "test")
 
 
 def _model(classes):

@@ -1,7 +1,7 @@
 _target_: ssd_lightning.model.Anchors
-grids: [16, 8, 4]
+grids: [20, 10, 5]
 k: 4
-zoom: 2.0
+zoom: 3.0
 scales: null
 ratios: null
 steps: null

@@ -6,7 +6,7 @@ val: val
 test: test
 holdout: null # a fifth of the training images, and at most 500
 seed: 0
-size: 224
+size: 280
 batch_size: 16
 workers: null
 cache_gb: 40.0 # the cap on the cache of frozen backbones' maps; 0 turns it off

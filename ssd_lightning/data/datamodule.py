@@ -53,7 +53,7 @@ class DetectionDataModule(pl.LightningDataModule):
         test: SplitNames = "test",
         holdout: Annotated[float, Field(gt=0, lt=1)] | None = None,
         seed: Whole = 0,
-        size: Size = 224,
+        size: Size = 280,
         batch_size: Count = 16,
         workers: Whole | None = None,
         cache_gb: NonNegative = 40.0,

@@ -32,9 +32,9 @@ class Anchors:
         border: What becomes of boxes that cross the image's edge.
     """
 
-    grids: Annotated[Sequence[Size], Field(min_length=1)] = (16, 8, 4)
+    grids: Annotated[Sequence[Size], Field(min_length=1)] = (20, 10, 5)
     k: Count | Sequence[Count] = 4
-    zoom: Positive = 2.0
+    zoom: Positive = 3.0
     scales: Sequence[Positive | Sequence[Positive]] | None = None
     ratios: Sequence[Positive] | Sequence[Sequence[Positive]] | None = None
     steps: Sequence[Positive] | None = None

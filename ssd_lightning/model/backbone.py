@@ -94,7 +94,7 @@ class TimmBackbone(Backbone):
         frozen: bool = True,
         layers: Sequence[int] | None = None,
         *,
-        size: Size = 224,
+        size: Size = 280,
     ) -> None:
         body = _TimmMaps(name, pretrained, layers, pair(size))
         published = body.published

@@ -107,7 +107,7 @@ class FusedHead(HeadDesign):
         return _TopDown(channels)
 
     def predictor(self, channels: int, outputs: int) -> nn.Module:
-        return nn.Conv2d(channels, outputs, 3, padding=1)
+        return nn.Conv2d(channels, outputs, 1)
 
 
 class _TopDown(nn.Module):

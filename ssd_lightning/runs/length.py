@@ -16,7 +16,7 @@ def settle_length(trainer: Config, images: int) -> Config:
     epochs, every = trainer.get("max_epochs"), trainer.get("check_val_every_n_epoch", 1)
     if epochs == "auto":
         by_steps = trainer.get("max_steps", -1) != -1
-        epochs = -1 if by_steps else min(max(round(1000 / math.sqrt(images)), _FEWEST), _MOST)
+        epochs = -1 if by_steps else min(max(round(900 / math.sqrt(images)), _FEWEST), _MOST)
     if every == "auto":
         every = max(1, epochs // _VALIDATIONS) if isinstance(epochs, int) else 1
     return trainer | {"max_epochs": epochs, "check_val_every_n_epoch": every}

@@ -59,6 +59,7 @@ class MultiBoxLoss(Loss):
     An image with no objects gives negatives as if it had one.
     """
 
+    bias: float = -4.0
     negatives: Positive = 3.0
     background: ClassVar[bool] = True
 

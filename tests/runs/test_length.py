@@ -11,7 +11,7 @@ from tests.helpers import TINY, composed, table
     ("typed", "images", "epochs", "every"),
     [
         ((), 160, 60, 5),
-        ((), 4511, 15, 1),
+        ((), 4511, 13, 1),
         ((), 118_000, 8, 1),
         (("trainer.max_epochs=3",), 160, 3, 1),
         (("trainer.max_steps=100000",), 160, -1, 1),

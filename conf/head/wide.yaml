@@ -1,0 +1,4 @@
+defaults:
+  - fused
+
+channels: 160

@@ -1,0 +1,4 @@
+defaults:
+  - task_aligned
+
+beta: 3.0
