@@ -149,7 +149,9 @@ def test_kill_9_at_random_moments_loses_nothing(ssd, kills):
     for kill in range(kills):
         start, command = time.time(), Command(*arguments, "out=o")
         moment = "*/wandb/offline-run-*" if kill == kills - 1 or kill == kills // 2 > 1 else moments[kill % 4]
-        wait_until(lambda: written(moment, start) or command.poll() is not None)  # noqa: B023
+        # A partial file may come and go unseen, and a best one may not come at all.
+        signs = [moment, "groups/*/last.ckpt"] if "partial" in moment else [moment]
+        wait_until(lambda: any(written(sign, start) for sign in signs) or command.poll() is not None)  # noqa: B023
         time.sleep(0 if "partial" in moment else rng.uniform(0, 0.3))
         command.kill()
         assert command.wait() == -signal.SIGKILL
