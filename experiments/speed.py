@@ -26,6 +26,7 @@ from ssd_lightning.files import read_json
 from ssd_lightning.runs.config import build
 from ssd_lightning.structures import Detections, Targets
 
+HELD_OUT = ["data.val=null", "data.holdout=0.1"]  # the share that the recipe holds out of trainval
 SIX = ["anchors.k=1,3,6", "matcher.threshold=0.4,0.5"]
 
 
@@ -45,7 +46,7 @@ def sweep(root):
 
 
 def cache(root):
-    """One epoch of the default recipe on trainval, from its first step to its checkpoint, with validation.
+    """One epoch of the default recipe on the train split, from its first step to its checkpoint, with validation.
 
     The twelve are timed together. Alone and from images the backbone takes nearly all the time, so the cheapest of
     them is timed, and stands for each.
@@ -60,7 +61,7 @@ def cache(root):
                     marks.setdefault(progress["epoch"], seconds)
             return 1 in marks
 
-        ssd("train", *settings, f"data.root={root}", "data.train=trainval", f"out={out}", cache=folder, until=note)
+        ssd("train", *settings, f"data.root={root}", *HELD_OUT, f"out={out}", cache=folder, until=note)
         return marks[1] - marks[0]
 
     cheapest = "anchors.grids=[10,5]", "anchors.k=1"

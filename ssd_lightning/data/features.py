@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -97,6 +98,11 @@ class CachedMaps:
     def has(self, index: int) -> bool:
         return all(slot.has(self.names[index]) for slot in self.slots.values())
 
+    def write(self, indices: Sequence[int], batch: Maps) -> None:
+        for place, maps in batch.items():
+            for index, map_ in zip(indices, maps, strict=True):
+                self.slots[place].write(self.names[index], map_)
+
     def batch(self, indices: Sequence[int]) -> Maps | None:
         """None if one of them has been removed."""
         try:
@@ -154,17 +160,21 @@ class FeatureCache:
                 return None
             size = gigabytes(len(missing) * sum(slot.size for slot in self.slots.values()))
             self.listener.note(f"Caching the maps of {len(missing):,} {split} images: {size} in {feature_folder()}.")
-            # Each process takes an order of its own and skips what is there by then, so that they share the work.
-            order = np.random.default_rng().permutation(missing).tolist()
-            todo: Any = _Unless(maps.has, self.listener.count(order))
-            source = _Images(images, self.extractor.size)
-            for indices, pixels in DataLoader(source, _BATCH, sampler=todo, num_workers=workers):
-                for place, batch in self._extract(pixels).items():
-                    for index, map_ in zip(indices.tolist(), batch, strict=True):
-                        self.slots[place].write(maps.names[index], map_)
+            self._compute(maps, missing, _Images(images, self.extractor.size), workers)
             make_room(self.cap, wanted)  # others may have been filling too
         self._wanted = wanted
         return maps
+
+    def _compute(self, maps: CachedMaps, missing: Sequence[int], images: "_Images", workers: int) -> None:
+        # Each process takes an order of its own and skips what is there by then, so that they share the work.
+        todo: Any = _Unless(maps.has, self.listener.count(np.random.default_rng().permutation(missing).tolist()))
+        with ThreadPoolExecutor(1) as writer:  # waits for the disk while the next batch is computed
+            written = writer.submit(maps.write, [], {})
+            for indices, pixels in DataLoader(images, _BATCH, sampler=todo, num_workers=workers):
+                batch = self._extract(pixels)
+                written.result()
+                written = writer.submit(maps.write, indices.tolist(), batch)
+            written.result()
 
     def _extract(self, pixels: Tensor) -> Maps:
         """With the channels last, in and out."""
