@@ -62,6 +62,7 @@ if __name__ == "__main__":
     parser.add_argument("root", type=Path, help="the VOC2007 folder")
     parser.add_argument("out", type=Path)
     parser.add_argument("only", nargs="*", help=f"some of: {', '.join(NAMES)}")
+    parser.add_argument("--train-only", action="store_true", help="stop after the timed part")
     options, results = parser.parse_args(), {}
     entrants = {
         "fast": (lambda root, run: train(root, run, "experiment=fast"), test),
@@ -72,6 +73,8 @@ if __name__ == "__main__":
     for name, path in paths.items():
         if not path.exists():
             write_json(path, entrants[name][0](options.root, options.out / name))
+    if options.train_only:
+        parser.exit()
     print_head("Detector", "Minutes", "Test mAP")
     for name, path in paths.items():
         results[name] = result = read_json(path)

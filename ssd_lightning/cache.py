@@ -8,23 +8,27 @@ import os
 import shutil
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ssd_lightning.files import cache_folder
 
-ABOUT = "about.txt"  # what a folder holds; its date is that of the last use
+ABOUT = "about.txt"  # what a folder holds
 _LEFT_FREE = 2e9  # bytes of the disk, for checkpoints and everything else
 
 
-@dataclass
-class Shelf:
+class Entry(NamedTuple):
+    used: float  # a file's date is that of its last use
+    path: str
+    size: int
+
+
+class Shelf(NamedTuple):
     """One folder of the cache."""
 
     folder: Path
     about: str
-    used: float
-    files: dict[str, int]  # their sizes, by path
+    entries: list[Entry]
 
 
 def feature_folder() -> Path:
@@ -32,38 +36,40 @@ def feature_folder() -> Path:
 
 
 def shelves() -> list[Shelf]:
-    """The least recently used first."""
     found = []
     for folder in feature_folder().glob("*/"):
-        shelf = Shelf(folder, "unknown", 0, {})
-        found.append(shelf)
-        with suppress(FileNotFoundError):  # another process may be removing it
-            for entry in os.scandir(folder):
+        about, entries = "unknown", []
+        with suppress(FileNotFoundError):  # another process may be removing things
+            for file in os.scandir(folder):
                 with suppress(FileNotFoundError):
-                    shelf.files[entry.path] = entry.stat().st_size
-            shelf.files.pop(str(folder / ABOUT), None)
-            shelf.about, shelf.used = (folder / ABOUT).read_text(encoding="utf-8"), (folder / ABOUT).stat().st_mtime
-    return sorted(found, key=lambda shelf: shelf.used)
+                    if file.name == ABOUT:
+                        about = Path(file).read_text(encoding="utf-8")
+                    else:
+                        entries.append(Entry(file.stat().st_mtime, file.path, file.stat().st_size))
+        found.append(Shelf(folder, about, entries))
+    return found
 
 
 def make_room(cap: float, wanted: dict[str, int]) -> bool:
-    """Removes other files until the `wanted` ones, with their sizes, fit under the cap and on the disk.
+    """Removes the files that were used longest ago, until the `wanted` ones fit under the cap and on the disk.
 
-    If they cannot, it removes nothing and gives False.
+    `wanted` has their sizes, by path. If they cannot fit, it removes nothing and gives False.
     """
-    held = shelves()
-    others = {path: size for shelf in held for path, size in shelf.files.items() if path not in wanted}
-    total = sum(size for shelf in held for size in shelf.files.values())
-    room = min(cap, total + shutil.disk_usage(feature_folder()).free - _LEFT_FREE) - sum(wanted.values())
+    held = sorted(entry for shelf in shelves() for entry in shelf.entries)
+    others = [entry for entry in held if entry.path not in wanted]
+    room = min(cap, total(held) + shutil.disk_usage(feature_folder()).free - _LEFT_FREE) - sum(wanted.values())
     if room < 0:
         return False
-    excess = sum(others.values()) - room
-    for path, size in others.items():
-        if excess <= 0:
-            break
-        Path(path).unlink(missing_ok=True)
-        excess -= size
+    excess = total(others) - room
+    for entry in others:
+        if excess > 0:
+            Path(entry.path).unlink(missing_ok=True)
+            excess -= entry.size
     return True
+
+
+def total(entries: Collection[Entry]) -> int:
+    return sum(entry.size for entry in entries)
 
 
 def clear(held: Collection[Shelf]) -> None:

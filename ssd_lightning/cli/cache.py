@@ -3,22 +3,21 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from ssd_lightning.cache import clear, feature_folder, gigabytes, shelves
+from ssd_lightning.cache import clear, feature_folder, gigabytes, shelves, total
 from ssd_lightning.errors import UserError
 
 
 def run(arguments: Sequence[str]) -> int:
     if unknown := set(arguments) - {"clear=true", "clear=false"}:
         raise UserError(f"{min(unknown)} is not a setting of ssd cache: its only one is clear=true.")
-    held = [*reversed(shelves())]
-    for shelf in held:
-        if shelf.files:
-            used, size = f"{datetime.fromtimestamp(shelf.used):%Y-%m-%d %H:%M}", gigabytes(sum(shelf.files.values()))
-            print(f"{size:>8}  {len(shelf.files):>7,} images  last used {used}  {shelf.about}")
-    total = gigabytes(sum(size for shelf in held for size in shelf.files.values()))
+    held = shelves()
+    for _, about, entries in sorted((shelf for shelf in held if shelf.entries), key=lambda shelf: max(shelf.entries)):
+        used = datetime.fromtimestamp(max(entries).used)
+        print(f"{gigabytes(total(entries)):>8}  {len(entries):>7,} images  last used {used:%Y-%m-%d %H:%M}  {about}")
+    size = gigabytes(sum(total(shelf.entries) for shelf in held))
     if "clear=true" in arguments:
         clear(held)
-        print(f"Removed {total} from {feature_folder()}.")
+        print(f"Removed {size} from {feature_folder()}.")
     else:
-        print(f"{total} in {feature_folder()}. To remove it: ssd cache clear=true")
+        print(f"{size} in {feature_folder()}. To remove it: ssd cache clear=true")
     return 0

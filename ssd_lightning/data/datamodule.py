@@ -5,7 +5,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
-import cv2
 import pytorch_lightning as pl
 from pydantic import Field
 from pytorch_lightning.utilities import suggested_max_num_workers
@@ -15,6 +14,7 @@ from ssd_lightning.data.augment import Augment
 from ssd_lightning.data.catalog import Catalog, SplitNames
 from ssd_lightning.data.dataset import EpochSampler, EvaluationSet, TrainingSet
 from ssd_lightning.data.features import FeatureCache, Listener, Terminal
+from ssd_lightning.data.images import one_thread
 from ssd_lightning.errors import UserError, listing
 from ssd_lightning.settings import Count, NonNegative, Size, Whole, checked, pair
 
@@ -114,9 +114,6 @@ class DetectionDataModule(pl.LightningDataModule):
             raise UserError(f"The model lacks classes of data.root ({listing(sorted(unknown))}): train it on them.")
         return EvaluationSet(records, self.classes, self.size)
 
-    def setup(self, stage: str) -> None:
-        self._cache = None  # the module, its weights or its precision may be new
-
     def state_dict(self) -> dict[str, Any]:
         """A resumed Trainer starts to load before it tells the sampler the epoch, so the checkpoint says it."""
         assert self.trainer is not None
@@ -132,19 +129,16 @@ class DetectionDataModule(pl.LightningDataModule):
 
     def _use_cache(self, dataset: EvaluationSet, split: str, stage: str) -> None:
         """Where a running Trainer will read the whole split, for a module with a frozen backbone."""
-        trainer = self.trainer
+        trainer: Any = self.trainer
         if not (self.cache_gb and trainer and trainer.state.status == "running"):
             return
-        limit, extractor = (
-            getattr(trainer, f"limit_{stage}_batches"),
-            getattr(trainer.lightning_module, "extractor", None),
-        )
-        if not (isinstance(limit, float) and limit == 1 and extractor):
-            return
-        if self._cache is None and (frozen := extractor()):
-            self._cache = FeatureCache(frozen, self.cache_gb * 1e9, self.listener)
-        if self._cache:
-            dataset.cached = self._cache.maps_of(split, [*map(dataset.path, range(len(dataset)))], self._workers)
+        limit, module = getattr(trainer, f"limit_{stage}_batches"), trainer.lightning_module
+        if isinstance(limit, float) and limit == 1 and hasattr(module, "extractor") and (frozen := module.extractor()):
+            cache = FeatureCache(frozen, self.size, self.cache_gb * 1e9, self.listener)
+            if self._cache and self._cache.slots == cache.slots:
+                cache.wanted = self._cache.wanted  # so that this split does not push out the others
+            self._cache = cache
+            dataset.cached = cache.maps_of(split, [*map(dataset.path, range(len(dataset)))], self._workers)
 
     @property
     def _device(self) -> str:
@@ -166,14 +160,10 @@ class DetectionDataModule(pl.LightningDataModule):
             collate_fn=_as_it_is,
             num_workers=workers,
             persistent_workers=workers > 0,
-            worker_init_fn=_one_thread,
+            worker_init_fn=one_thread,
             pin_memory=self._device == "cuda",
         )
 
 
 def _as_it_is(batch: Any) -> Any:
     return batch
-
-
-def _one_thread(worker: int) -> None:
-    cv2.setNumThreads(0)

@@ -2,8 +2,10 @@
 
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,7 +18,7 @@ from tqdm.auto import tqdm
 
 from ssd_lightning.cache import ABOUT, feature_folder, gigabytes, make_room
 from ssd_lightning.data.augment import resize
-from ssd_lightning.data.images import read_image
+from ssd_lightning.data.images import one_thread, read_image
 from ssd_lightning.files import digest, file_digest
 from ssd_lightning.structures import Maps
 
@@ -29,14 +31,13 @@ class Extractor:
     """A frozen backbone as the cache sees it.
 
     Attributes:
-        extract: From uint8 images of `size` to the maps that are needed.
+        extract: From uint8 images to the maps that are needed.
         weights: Their checksum.
     """
 
     extract: Callable[[Tensor], Maps]
     name: str
     weights: str
-    size: tuple[int, int]
 
 
 class Listener(Protocol):
@@ -80,7 +81,7 @@ class _Slot:
         partial = self.folder / f".{name}.{os.urandom(4).hex()}"
         try:
             with partial.open("wb") as file:
-                file.write(map_.contiguous().view(torch.uint8).numpy().data)
+                file.write(map_.view(torch.uint8).numpy().data)
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(self.folder / name)
@@ -111,33 +112,38 @@ class CachedMaps:
                 for place, slot in self.slots.items()
             }
         except RuntimeError:  # what torch raises for a missing file
+            warnings.warn("Maps were removed from the cache, and are now computed from the images.", stacklevel=1)
             return None
 
 
 class FeatureCache:
-    """Fills the cache for one backbone. `cap` is in bytes, and covers what other backbones have left there too."""
+    """Fills the cache for one backbone. `cap` is in bytes, and covers what other backbones have left there too.
 
-    def __init__(self, extractor: Extractor, cap: float, listener: Listener) -> None:
-        self.extractor, self.cap, self.listener = extractor, cap, listener
-        self._wanted: dict[str, int] = {}
+    Attributes:
+        wanted: The sizes of the files that its splits use, by path.
+    """
+
+    def __init__(self, extractor: Extractor, size: tuple[int, int], cap: float, listener: Listener) -> None:
+        self.extractor, self.size, self.cap, self.listener = extractor, size, cap, listener
+        self.wanted: dict[str, int] = {}
         self._abouts: dict[Path, str] = {}
         self.slots: dict[int, _Slot] = {}
         # Its maps of one made-up image stand for all that weights do not say: layers, options, code and resizing.
         probe = np.random.default_rng(0).integers(256, size=(48, 64, 3), dtype=np.uint8)
-        for place, map_ in self._extract(torch.from_numpy(resize(probe, extractor.size))[None]).items():
+        for place, map_ in self._extract(torch.from_numpy(resize(probe, size))[None]).items():
             shape, values = tuple(map_.shape[1:]), map_.flatten().double().numpy()
             sums = [f"{np.random.default_rng(seed).normal(size=len(values)) @ values:.2e}" for seed in range(3)]
-            folder = feature_folder() / digest(_FORMAT, extractor.weights, extractor.size, shape, map_.dtype, sums)
+            folder = feature_folder() / digest(_FORMAT, extractor.weights, size, shape, map_.dtype, sums)
             self.slots[place] = _Slot(folder, shape, map_.dtype)
             kind = str(map_.dtype).removeprefix("torch.")
-            self._abouts[folder] = f"{extractor.name} at {_by(extractor.size)}: {_by(shape)} {kind}"
+            self._abouts[folder] = f"{extractor.name} at {_by(size)}: {_by(shape)} {kind}"
 
     def maps_of(self, split: str, images: Sequence[Path], workers: int) -> CachedMaps | None:
         """Computes the missing ones. None, with a note that says why, if they cannot be kept."""
         size = len(images) * sum(slot.size for slot in self.slots.values())
         these = f"The maps of the {len(images):,} {split} images ({gigabytes(size)})"
         try:
-            if size + sum(self._wanted.values()) > self.cap:
+            if size + sum(self.wanted.values()) > self.cap:
                 reason = f"exceed data.cache_gb={self.cap / 1e9:g}"
             elif maps := self._fill(split, images, workers):
                 return maps
@@ -153,16 +159,19 @@ class FeatureCache:
         for folder, about in self._abouts.items():
             folder.mkdir(parents=True, exist_ok=True)
             (folder / ABOUT).write_text(about, encoding="utf-8")
-        wanted = self._wanted | {str(s.folder / name): s.size for s in self.slots.values() for name in maps.names}
+        wanted = self.wanted | {str(s.folder / name): s.size for s in self.slots.values() for name in maps.names}
         missing = [index for index in range(len(images)) if not maps.has(index)]
+        for path in wanted:
+            with suppress(FileNotFoundError):
+                os.utime(path)
         if missing:
             if not make_room(self.cap, wanted):
                 return None
             size = gigabytes(len(missing) * sum(slot.size for slot in self.slots.values()))
             self.listener.note(f"Caching the maps of {len(missing):,} {split} images: {size} in {feature_folder()}.")
-            self._compute(maps, missing, _Images(images, self.extractor.size), workers)
+            self._compute(maps, missing, _Images(images, self.size), workers)
             make_room(self.cap, wanted)  # others may have been filling too
-        self._wanted = wanted
+        self.wanted = wanted
         return maps
 
     def _compute(self, maps: CachedMaps, missing: Sequence[int], images: "_Images", workers: int) -> None:
@@ -170,16 +179,22 @@ class FeatureCache:
         todo: Any = _Unless(maps.has, self.listener.count(np.random.default_rng().permutation(missing).tolist()))
         with ThreadPoolExecutor(1) as writer:  # waits for the disk while the next batch is computed
             written = writer.submit(maps.write, [], {})
-            for indices, pixels in DataLoader(images, _BATCH, sampler=todo, num_workers=workers):
+            for indices, pixels in DataLoader(
+                images, _BATCH, sampler=todo, num_workers=workers, worker_init_fn=one_thread
+            ):
                 batch = self._extract(pixels)
                 written.result()
                 written = writer.submit(maps.write, indices.tolist(), batch)
             written.result()
 
     def _extract(self, pixels: Tensor) -> Maps:
-        """With the channels last, in and out."""
+        """With the channels last, in and out.
+
+        They are made contiguous here, and not by the writer: a second thread that computes would start a second
+        team of OpenMP threads, which slows the first by a fifth.
+        """
         maps = self.extractor.extract(pixels.permute(0, 3, 1, 2))
-        return {place: map_.permute(0, 2, 3, 1).cpu() for place, map_ in maps.items()}
+        return {place: map_.permute(0, 2, 3, 1).contiguous().cpu() for place, map_ in maps.items()}
 
 
 @dataclass

@@ -46,3 +46,8 @@ def read_image(path: Path) -> np.ndarray:
 
 def _unreadable(path: Path) -> UserError:
     return UserError(f"{path} cannot be read as an image: replace it, or remove it from the data set.")
+
+
+def one_thread(worker: int) -> None:
+    """How a loader's process starts: there are as many of them as there are cores to spare."""
+    cv2.setNumThreads(0)

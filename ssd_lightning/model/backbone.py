@@ -47,7 +47,7 @@ class Backbone(nn.Module):
     ) -> None:
         super().__init__()
         self.body, self.size, self.frozen, self.from_hub = body, pair(size), frozen, frozen and pretrained
-        self.name = type(self).__name__
+        self.name, self.pretrained = type(self).__name__, pretrained
         self.register_buffer("mean", 255 * torch.tensor(mean).view(1, 3, 1, 1))
         self.register_buffer("std", 255 * torch.tensor(std).view(1, 3, 1, 1))
         if frozen:

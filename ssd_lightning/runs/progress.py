@@ -29,8 +29,8 @@ class ProgressFile(pl.Callback):
         trainer.datamodule.listener = self  # type: ignore[attr-defined]
 
     def note(self, text: str) -> None:
-        self.notes.append(text)
-        self._save("starting", 0, 0, 0)
+        self.notes += [text] * (text not in self.notes)
+        self._save("caching", 0, 0, 0)
 
     def count(self, items: Sequence[int]) -> Iterator[int]:
         started = time.monotonic()

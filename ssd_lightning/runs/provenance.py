@@ -14,6 +14,7 @@ from ssd_lightning.files import digest, file_digest
 from ssd_lightning.runs.config import Config, is_ours, target_of, targets, without
 
 _PACKAGE = Path(__file__).parents[1]
+NO_EFFECT = ("logger", "data.workers", "data.cache_gb")  # on a result
 _LIBRARIES = (
     "ssd-lightning",
     "torch",
@@ -33,7 +34,7 @@ _SOURCE = digest([file_digest(path) for path in sorted(_PACKAGE.rglob("*.py"))])
 def identity(config: Config, files: str) -> str:
     """Stands for all that decides a result: the settings, a fingerprint of the `files` that they name, this
     package's source, and the modules of the config's other `_target_`s."""
-    config = without(config, "logger", "data.workers", "data.cache_gb")
+    config = without(config, *NO_EFFECT)
     found = [target_of({"_target_": name}, key) for key, name in targets(config).items()]
     modules = {getattr(inspect.getmodule(target), "__file__", None) for target in found if not is_ours(target)}
     return digest(config, files, _SOURCE, sorted(file_digest(Path(module)) for module in modules if module))

@@ -18,7 +18,7 @@ from ssd_lightning.runs.checkpoint import Checkpoint
 from ssd_lightning.runs.config import Config, build, merged, without
 from ssd_lightning.runs.evaluate import evaluate_group, scored_split
 from ssd_lightning.runs.length import settle_length
-from ssd_lightning.runs.provenance import identity
+from ssd_lightning.runs.provenance import NO_EFFECT, identity
 from ssd_lightning.runs.train import train_group
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.jobs import Job
@@ -54,6 +54,8 @@ class Command(ABC):
 
     def check(self, jobs: list[Job], machine: Machine) -> None:
         for job in jobs:
+            for key in set(NO_EFFECT) & set(job.swept):
+                raise UserError(f"{key} never changes a result, so it cannot be swept: give it one value.")
             for key in ("root", "images"):
                 if isinstance(path := job.config["data"].get(key), str | int | float):
                     job.config["data"][key] = _absolute(path)
@@ -106,6 +108,8 @@ class Train(Command):
                 raise UserError(f"trainer.{key} should be above 0: a run is chosen and ranked by its validation.")
         if trainer.get("sync_batchnorm") and trainer["accelerator"] != "cuda" and assemble.ranks(config) > 1:
             raise UserError("trainer.sync_batchnorm needs GPUs: set it to false.")
+        if data.augment.maps and not data.augment.needs_pixels and not config["backbone"].get("frozen"):
+            self.notes["The backbone is trained, but sees the same pixels in every epoch: consider augment=ssd."] = None
         if data.batch_size % assemble.ranks(config):
             ranks = assemble.ranks(config)
             raise UserError(f"data.batch_size={data.batch_size} is the total over {ranks} devices: use a multiple.")

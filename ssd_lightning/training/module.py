@@ -85,7 +85,7 @@ class SSDModule(pl.LightningModule):
                 return self._extract(images.to(self.device))
 
         backbone = self.backbone
-        return Extractor(extract, backbone.name, backbone.checksum(), backbone.size) if backbone.frozen else None
+        return Extractor(extract, backbone.name, backbone.checksum()) if backbone.frozen else None
 
     def setup(self, stage: str) -> None:
         precision = str(self.trainer.precision)
@@ -102,7 +102,7 @@ class SSDModule(pl.LightningModule):
     def configure_optimizers(self) -> Any:
         groups = [group for member in self.members for group in member.recipe.optimizer.groups(member.head)]
         if not self.backbone.frozen:
-            groups += self.members[0].recipe.optimizer.groups(self.backbone, backbone=True)
+            groups += self.members[0].recipe.optimizer.groups(self.backbone, self.backbone.pretrained)
         # Under a loss scaler a fused optimizer unscales the gradients itself, too late for clipping.
         fused = self.device.type in ("cpu", "cuda") and self.trainer.precision != "16-mixed"
         optimizer = self.members[0].recipe.optimizer.build(groups, fused)

@@ -16,7 +16,7 @@ class Optimizer(ABC):
     """The members of a group share one optimizer, in which each has its own `lr` and `weight_decay`.
 
     Attributes:
-        backbone_rate: A trained backbone's learning rate, as a multiple of `lr`.
+        backbone_rate: A pretrained backbone's learning rate, as a multiple of `lr`.
     """
 
     lr: Positive = 1e-3
@@ -26,10 +26,10 @@ class Optimizer(ABC):
     @abstractmethod
     def build(self, groups: Groups, fused: bool) -> torch.optim.Optimizer: ...
 
-    def groups(self, part: nn.Module, backbone: bool = False) -> Groups:
+    def groups(self, part: nn.Module, pretrained: bool = False) -> Groups:
         """The parameter groups of a head or a backbone. Biases and normalisation scales do not decay."""
         parameters = [parameter for parameter in part.parameters() if parameter.requires_grad]
-        lr = self.lr * (self.backbone_rate if backbone else 1)
+        lr = self.lr * (self.backbone_rate if pretrained else 1)
         return [
             {"params": [p for p in parameters if p.ndim > 1], "lr": lr, "weight_decay": self.weight_decay},
             {"params": [p for p in parameters if p.ndim <= 1], "lr": lr, "weight_decay": 0.0},

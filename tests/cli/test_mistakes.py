@@ -28,6 +28,8 @@ from tests.helpers import TINY, snapshot, voc_object, write_voc
         ("experiment=ssd3000", "did you mean ssd300?"),
         ("matcher._target_=no.such.Thing", "matcher._target_=no.such.Thing cannot be imported"),
         ("backbone.name=resnet19", "backbone.name 'resnet19' is not a timm model"),
+        ("optimizer.backbone_rate=0.1", "add backbone.frozen=false"),
+        ("-m data.cache_gb=0,40", "data.cache_gb never changes a result"),
         ("augment.maps.flip.p=2", "augment.maps.flip.p should be"),
         ("optimizer.lr=-1", "optimizer.lr should be greater than 0"),
         ("ema=1", "ema should be less than 1"),

@@ -12,7 +12,7 @@ from torch import nn
 
 from ssd_lightning import cache
 from ssd_lightning.data import DetectionDataModule
-from ssd_lightning.model import Anchors, Backbone, FusedHead
+from ssd_lightning.model import Anchors, Backbone, FusedHead, TimmBackbone
 from ssd_lightning.training import Recipe, SSDModule
 from tests.helpers import TINY, assert_same, metrics, quiet_trainer, voc_object, weights, write_voc
 from tests.sweep.processes import Command, wait_until
@@ -111,6 +111,16 @@ def test_so_has_a_users_backbone_whose_option_is_not_in_its_weights():
         assert len(files()) == count
 
 
+def test_it_holds_the_maps_of_what_the_data_module_would_give():
+    backbone, losses = TimmBackbone("test_vit", pretrained=False, size=64), []
+    for cache_gb in (1, 0):
+        data = DetectionDataModule("few", size=32, cache_gb=cache_gb)
+        module = SSDModule(backbone, data.classes, Recipe(Anchors([4]), FusedHead(8)))
+        losses.append(quiet_trainer().validate(module, data, verbose=False)[0]["val/loss"])
+    assert files()
+    assert losses[0] == pytest.approx(losses[1], rel=1e-6)
+
+
 def test_a_transform_that_needs_pixels_trains_from_images(ssd):
     said = ssd("train", *FEW, "augment.transforms.blur._target_=albumentations.Blur").out
     assert ("train images:" in said, "val images:" in said) == (False, True)
@@ -132,6 +142,8 @@ def test_a_set_too_large_trains_from_images_and_says_so(ssd):
     assert note.startswith("The maps of the 9 train images")
     assert len({path.name for path in files()}) == 3
     assert_same(weights("o"), weights("cached"))
+    ssd("train", *FEW, f"data.cache_gb={1.6 * cap / 1e9}")  # room for the training images, and not for all
+    assert len({path.name for path in files()}) == 9
 
 
 def test_the_least_recently_used_maps_make_room(ssd):
@@ -164,9 +176,10 @@ class Clear(pl.Callback):
         cache.clear(cache.shelves())
 
 
-def test_clearing_it_during_a_training_changes_nothing(ssd):
+def test_clearing_it_during_a_training_changes_nothing_but_the_time(ssd):
     ssd("train", *FEW, "out=kept")
-    ssd("train", *FEW, f"trainer.callbacks._target_={__name__}.Clear", "out=o")
+    with pytest.warns(UserWarning, match="removed from the cache"):
+        ssd("train", *FEW, f"trainer.callbacks._target_={__name__}.Clear", "out=o")
     assert_same(weights("o"), weights("kept"))
 
 

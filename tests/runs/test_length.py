@@ -15,6 +15,7 @@ from tests.helpers import TINY, composed, table
         ((), 118_000, 8, 1),
         (("trainer.max_epochs=3",), 160, 3, 1),
         (("trainer.max_steps=100000",), 160, -1, 1),
+        (("trainer.max_time='00:00:05:00'",), 160, 60, 1),
         (("trainer.check_val_every_n_epoch=2",), 160, 60, 2),
     ],
 )

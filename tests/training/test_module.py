@@ -97,10 +97,13 @@ def test_a_last_batch_of_one_image_trains_on_a_1x1_map(frozen):
     assert all(layer.training for layer in module.members[0].head.modules())
 
 
-def test_a_trained_backbone_has_a_rate_of_its_own():
-    module = fit(replace(SMALL, optimizer=AdamW(lr=0.5, backbone_rate=0.1)), frozen=False, max_epochs=1)
+@pytest.mark.parametrize(("pretrained", "rate"), [(True, 0.05), (False, 0.5)])
+def test_only_a_pretrained_backbone_has_a_rate_of_its_own(pretrained, rate):
+    module, data = build(replace(SMALL, optimizer=AdamW(lr=0.5, backbone_rate=0.1)), frozen=False)
+    module.backbone.pretrained = pretrained
+    quiet_trainer(max_steps=1, limit_val_batches=0).fit(module, data)
     rates = {id(p): group["initial_lr"] for group in module.trainer.optimizers[0].param_groups for p in group["params"]}
-    assert [{rates[id(p)] for p in part.parameters()} for part in (module.backbone, module.group)] == [{0.05}, {0.5}]
+    assert [{rates[id(p)] for p in part.parameters()} for part in (module.backbone, module.group)] == [{rate}, {0.5}]
 
 
 def test_the_validation_loss_does_not_depend_on_the_batch_size():
