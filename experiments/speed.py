@@ -39,6 +39,11 @@ def sweep(root):
             cost = ssd("train", "-m", "experiment=tutorial", "anchors.grids=[4],[4,2,1]", *SIX, *settings, cache=folder)
             return cost, [row | {"seconds": None} for row in rows(f"{folder}/out/results.csv")]
 
+    # Fills the system's file cache for both sides.
+    for record in DetectionDataModule(root, val=None, holdout=0.2).catalog.split("train"):
+        record.image.read_bytes()
+    with tempfile.TemporaryDirectory() as folder:
+        ssd("train", "experiment=tutorial", f"data.root={root}", "trainer.max_steps=1", f"out={folder}", cache=folder)
     ((ours, memory), together), ((theirs, _), alone) = train("local"), train("basic")
     assert together == alone, "sharing changed a result"
     cells = f"{ours:.0f} s, {memory:.1f} GB", f"one by one: {theirs:.0f} s"

@@ -48,15 +48,18 @@ def train_group(group: Group, cluster: ClusterEnvironment | None = None) -> None
         if module.active and trainer.is_global_zero:
             group.trained.touch()
 
-    bests = {}
-    for member, runs in zip(module.members, group.trainings, strict=True):
+    bests, unscored = {}, False
+    for member, runs, history in zip(module.members, group.trainings, recorder.histories, strict=True):
         if not group.waiting(runs):
             member.stop = Stop("failed", "")  # nothing is left to score
         elif not member.stop:
             bests[member] = Checkpoint.load(runs[0].best, trust=True)
             bests[member].restore(module, member)
-            member.settings = [build(run.config["nms"], "nms") for run in group.waiting(runs)]
-    if module.active:
+            settings = [build(run.config["nms"], "nms") for run in group.waiting(runs)]
+            just_scored = member.figures and bests[member].epoch == history[-1]["epoch"]
+            unscored |= not just_scored or settings != member.settings
+            member.settings = settings
+    if unscored:
         trainer.validate(module, data, verbose=False)
     if not trainer.is_global_zero:
         return
