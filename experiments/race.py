@@ -41,16 +41,22 @@ def test(root, run):
     return read_json(run / "test" / "metrics.json")["test/voc07_map"]
 
 
+def best(result):
+    return max(score for _, score in result["curve"])
+
+
 def plot(results, path):
     figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")
     for name, result in results.items():
         [line] = axes.plot(*zip(*((s / 60, 100 * m) for s, m in result["curve"]), strict=True), ".-", label=NAMES[name])
-        end = result["seconds"] / 60, 100 * result["test"]
-        axes.plot(*end, "*", color=line.get_color(), markersize=14, markeredgecolor="white")
+        end = result["seconds"] / 60, 100 * result.get("test", best(result))
+        if "test" in result:
+            axes.plot(*end, "*", color=line.get_color(), markersize=14, markeredgecolor="white")
         axes.annotate(f"{end[1]:.1f}", end, (9, -4), textcoords="offset points", color=line.get_color(), weight="bold")
     axes.set(xlabel="Minutes from a cold start", ylabel="VOC2007 mAP, 11-point", ylim=(0, 100))
     axes.set_xlim(0, 1.1 * max(result["seconds"] for result in results.values()) / 60)
-    axes.set_title("Lines: 500 held-out images of trainval. Stars: the test set.", fontsize=10, loc="left")
+    stars = " Stars: the test set." * any("test" in result for result in results.values())
+    axes.set_title(f"Lines: 500 held-out images of trainval.{stars}", fontsize=10, loc="left")
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     axes.legend(loc="lower right", frameon=False)
@@ -62,7 +68,7 @@ if __name__ == "__main__":
     parser.add_argument("root", type=Path, help="the VOC2007 folder")
     parser.add_argument("out", type=Path)
     parser.add_argument("only", nargs="*", help=f"some of: {', '.join(NAMES)}")
-    parser.add_argument("--train-only", action="store_true", help="stop after the timed part")
+    parser.add_argument("--train-only", action="store_true", help="leave the test set alone")
     options, results = parser.parse_args(), {}
     entrants = {
         "fast": (lambda root, run: train(root, run, "experiment=fast"), test),
@@ -73,13 +79,12 @@ if __name__ == "__main__":
     for name, path in paths.items():
         if not path.exists():
             write_json(path, entrants[name][0](options.root, options.out / name))
-    if options.train_only:
-        parser.exit()
-    print_head("Detector", "Minutes", "Test mAP")
+    print_head("Detector", "Minutes", "Validation mAP", "Test mAP")
     for name, path in paths.items():
         results[name] = result = read_json(path)
-        if "test" not in result:
+        if "test" not in result and not options.train_only:
             result["test"] = entrants[name][1](options.root, options.out / name)
             write_json(path, result)
-        print_row(NAMES[name], f"{result['seconds'] / 60:.1f}", f"{100 * result['test']:.1f}")
+        scores = (f"{100 * score:.1f}" if score else "" for score in (best(result), result.get("test")))
+        print_row(NAMES[name], f"{result['seconds'] / 60:.1f}", *scores)
     plot(results, options.out / "race.png")

@@ -22,7 +22,7 @@ from ssd_lightning.runs.recorder import AtomicCheckpointIO, Recorder
 from ssd_lightning.structures import Detections
 from ssd_lightning.training.member import Stop
 
-_PICTURES, _PICTURE_SIDE, _PICTURED_DETECTIONS = 4, 480, 10
+_PICTURES, _PICTURE_SIDE, _SPARE_DETECTIONS = 4, 480, 5
 
 
 def train_group(group: Group, cluster: ClusterEnvironment | None = None) -> None:
@@ -99,7 +99,7 @@ class _Pictures:
     def __call__(self, batch: Detections) -> Sequence[Picture]:
         pictures = []
         for place, (image, objects, scale) in enumerate(self.images):
-            found = batch[batch.image == place][:_PICTURED_DETECTIONS]
+            found = batch[batch.image == place][: len(objects) + _SPARE_DETECTIONS]
             found.boxes = found.boxes * scale
             pictures.append(Picture(image, objects, found))
         return pictures

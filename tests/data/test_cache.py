@@ -142,8 +142,10 @@ def test_a_set_too_large_trains_from_images_and_says_so(ssd):
     assert note.startswith("The maps of the 9 train images")
     assert len({path.name for path in files()}) == 3
     assert_same(weights("o"), weights("cached"))
-    ssd("train", *FEW, f"data.cache_gb={1.6 * cap / 1e9}")  # room for the training images, and not for all
-    assert len({path.name for path in files()}) == 9
+    tight = f"data.cache_gb={1.6 * cap / 1e9}"  # room for the training images, and not for all
+    ssd("train", *FEW, tight)
+    assert size() <= 1.6 * cap
+    assert "Caching" not in ssd("train", *FEW, tight).out
 
 
 def test_the_least_recently_used_maps_make_room(ssd):

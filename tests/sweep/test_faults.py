@@ -145,7 +145,7 @@ def test_kill_9_at_random_moments_loses_nothing(ssd, kills):
         except FileNotFoundError:
             return False
 
-    moments = ["groups/*/.last.ckpt.partial", "groups/*/last.ckpt", "*/.best.ckpt.partial", "groups/*/worker.log"]
+    moments = ["groups/*/.last.ckpt.partial", "groups/*/last.ckpt", "*/.best.ckpt.partial", "groups/*/group.json"]
     for kill in range(kills):
         start, command = time.time(), Command(*arguments, "out=o")
         moment = "*/wandb/offline-run-*" if kill == kills - 1 or kill == kills // 2 > 1 else moments[kill % 4]
