@@ -44,7 +44,13 @@ def test_each_variant_is_one_run_that_a_resume_continues(ssd, server):
         assert metrics(Path("o") / row["run"]).items() <= server.summary(run).items()
 
 
-@pytest.mark.parametrize("when", ["from the start", "during the run", "with nothing listening"])
+@pytest.mark.parametrize(
+    "when",
+    [
+        "during the run",
+        *(pytest.param(when, marks=pytest.mark.slow) for when in ("from the start", "with nothing listening")),
+    ],
+)
 def test_when_the_service_fails_training_goes_on_and_nothing_is_lost(ssd, server, when):
     server.down = lambda path: when == "from the start" or "file_stream" in path
     if when == "with nothing listening":
@@ -66,6 +72,7 @@ def test_a_single_run_exits_when_the_service_fails(ssd, server, down):
     assert (command.returncode, epochs(offline_run(Path("o")).history)) == (0, [1, 2])
 
 
+@pytest.mark.slow
 def test_a_sweep_agent_drives_the_command(ssd, server):
     sweep = yaml.safe_load((ROOT / "experiments/search/wandb-sweep.yaml").read_text())
     sweep["command"] += [*TINY, "logger=wandb"]

@@ -104,7 +104,7 @@ def test_a_full_disk_is_named_and_the_last_checkpoint_still_loads(ssd, fault, sw
     ("sent", "sweep"),
     [
         (signal.SIGINT, ["-m", "anchors.k=1,3"]),
-        (signal.SIGTERM, []),
+        pytest.param(signal.SIGTERM, [], marks=pytest.mark.slow),
         pytest.param(signal.SIGINT, [], marks=pytest.mark.slow),
         pytest.param(signal.SIGTERM, ["-m", "anchors.k=1,3"], marks=pytest.mark.slow),
         pytest.param(signal.SIGINT, ["-m", "anchors.k=1,3", "hydra/launcher=basic"], marks=pytest.mark.slow),

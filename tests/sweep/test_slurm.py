@@ -103,6 +103,7 @@ def test_a_second_command_follows_the_job_of_the_first(ssd):
     assert statuses() == ["finished"] * 2
 
 
+@pytest.mark.slow
 def test_a_job_of_two_tasks_trains_under_ddp(ssd):
     ssd("train", *TINY, *SLURM, "trainer.devices=2", "out=o")
     assert len(table("o/history.csv")) == 2
