@@ -23,7 +23,7 @@ def run_commands(ssd, page):
         ssd(command, *(TINY if command == "train" else ()), *arguments)
 
 
-@pytest.mark.parametrize("page", ["data.md", "results.md", "sweeps.md"])
+@pytest.mark.parametrize("page", ["cache.md", "data.md", "results.md", "sweeps.md"])
 def test_commands_run(ssd, page):
     run_commands(ssd, page)
 
