@@ -102,11 +102,7 @@ class DetectionDataModule(pl.LightningDataModule):
         return self._scored("test", "test")
 
     def predict_dataloader(self) -> DataLoader[Any]:
-        return self.dataloader("test")
-
-    def dataloader(self, split: str) -> DataLoader[Any]:
-        """The images of any split, in order and without augmentation."""
-        return self._loader(self.dataset(split), None)
+        return self._loader(self.dataset("test"), None)
 
     def dataset(self, split: str) -> EvaluationSet:
         records = self.catalog.split(split)

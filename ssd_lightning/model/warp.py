@@ -17,7 +17,7 @@ def warp(map_: Tensor, views: Tensor) -> Tensor:
     (column, across), (row, down) = _neighbours(source[:, 0], columns), _neighbours(source[:, 1], rows)
     first = torch.arange(images, device=map_.device).view(-1, 1, 1, 1, 1) * (rows * columns)
     cells, weights = first + row[..., None] * columns + column[..., None, :], down[..., None] * across[..., None, :]
-    # A weighted sum of four rows of a table. grid_sample takes several times as long on this many channels.
+    # Each cell is a weighted sum of four rows of a table, which keeps the map's precision and its channels last.
     table = map_.permute(0, 2, 3, 1).reshape(-1, channels)
     mixed = F.embedding_bag(cells.view(-1, 4), table, mode="sum", per_sample_weights=weights.view(-1, 4).to(map_.dtype))
     return mixed.view(images, rows, columns, channels).permute(0, 3, 1, 2)
