@@ -39,6 +39,8 @@ trainer: # takes any argument of Lightning's Trainer
   sync_batchnorm: false
   num_sanity_val_steps: 0
 
+checkpoint: null # start from this detector's weights and settings
+trust: false
 seed: 0
 out: null # a new dated folder under outputs/
 dry_run: false

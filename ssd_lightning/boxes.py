@@ -33,7 +33,7 @@ def _shared_and_union(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     # One contiguous tensor per coordinate lets the broadcast operations run vectorised.
     ax1, ay1, ax2, ay2 = a.movedim(-1, 0).contiguous()
     bx1, by1, bx2, by2 = b.movedim(-1, 0).contiguous()
-    width = (torch.minimum(ax2, bx2) - torch.maximum(ax1, bx1)).clamp(min=0)
-    height = (torch.minimum(ay2, by2) - torch.maximum(ay1, by1)).clamp(min=0)
+    width = torch.minimum(ax2, bx2).sub_(torch.maximum(ax1, bx1)).clamp_(min=0)
+    height = torch.minimum(ay2, by2).sub_(torch.maximum(ay1, by1)).clamp_(min=0)
     shared = width * height
-    return shared, ((ax2 - ax1) * (ay2 - ay1) + (bx2 - bx1) * (by2 - by1) - shared).clamp(min=_TINY)
+    return shared, ((ax2 - ax1) * (ay2 - ay1) + (bx2 - bx1) * (by2 - by1)).sub_(shared).clamp_(min=_TINY)

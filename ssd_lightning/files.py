@@ -14,21 +14,29 @@ from ssd_lightning.errors import UserError
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is whole and on the disk."""
-    partial = path.with_name(f".{path.name}.partial")
+def atomically(path: Path, suffix: str = "partial") -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once it is whole and on the disk. Rival writers need a `suffix` each."""
+    partial = path.with_name(f".{path.name}.{suffix}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    except OSError as error:
-        raise UserError(f"Cannot write {path} ({error.strerror}): make room there, or choose another out.") from error
     finally:
         if partial.exists():
             partial.unlink()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """One of a command's results, written `atomically` into a folder that is made if need be."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomically(path) as file:
+            yield file
+    except OSError as error:
+        raise UserError(f"Cannot write {path} ({error.strerror}): make room there, or choose another out.") from error
 
 
 def write_text(path: Path, text: str) -> None:

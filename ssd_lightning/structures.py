@@ -8,6 +8,7 @@ other image pay for its padding.
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,9 +42,12 @@ class Targets:
 
     def learnable(self) -> "Targets":
         """Without difficult objects and crowd regions."""
-        keep = ~(self.difficult | self.crowd)
+        return self.only(~(self.difficult | self.crowd))
+
+    def only(self, rows: Tensor) -> "Targets":
+        """The same images with some of their objects."""
         names = ("boxes", "labels", "image", "difficult", "crowd", "area")
-        return replace(self, **{name: getattr(self, name)[keep] for name in names})
+        return replace(self, **{name: getattr(self, name)[rows] for name in names})
 
 
 @dataclass
@@ -54,12 +58,14 @@ class Detections:
     scores: Tensor  # [D]
     labels: Tensor  # [D]
     image: Tensor  # [D], the detection's image in this batch, ascending
+    anchor: Tensor | None = None  # [D], the default box that made it, where that is known
 
     def __len__(self) -> int:
         return len(self.scores)
 
-    def __getitem__(self, rows: Tensor | slice) -> "Detections":
-        return Detections(self.boxes[rows], self.scores[rows], self.labels[rows], self.image[rows])
+    def __getitem__(self, rows: Tensor | np.ndarray | slice) -> "Detections":
+        columns: dict[str, Any] = {name: value[rows] for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, **columns)
 
     def scaled(self, sizes: Tensor) -> "Detections":
         """From fractions of the image to pixels, given each image's width and height, [B, 2]."""

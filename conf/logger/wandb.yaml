@@ -4,4 +4,5 @@ entity: null
 group: null # the name of the sweep's folder
 tags: []
 offline: false # with no login it is offline anyway
+checkpoints: false # log each best.ckpt as an artifact
 patience: 30

@@ -3,15 +3,14 @@
 import argparse
 import copy
 import re
-import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from datetime import datetime
 from pathlib import Path
 from typing import Any, cast
 
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
@@ -21,8 +20,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from ssd_lightning.cli.arguments import new_out
 from ssd_lightning.cli.overrides import for_hydra, quoted
 from ssd_lightning.errors import UserError, suggest
+from ssd_lightning.files import digest
 from ssd_lightning.runs.config import Config, without
 
 # Run folders are ours to make and fill, after the checks.
@@ -51,6 +52,7 @@ class Composer:
         self.name, self.sweeping = options.config_name or command, options.multirun
         self.groups = set(self.hydra.list_all_config_groups()) if command == "train" else set()
         self._parser = OverridesParser.create(self.hydra.config_loader)
+        self._files: dict[str, str] = {}
         self._parsed: dict[str, Override] = {}
         self._by_choices: dict[tuple[str, ...], DictConfig] = {}
 
@@ -58,7 +60,7 @@ class Composer:
         typed = list({self.parse(text).key_or_group: text for text in typed}.values())  # the last of a key counts
         keys = {self.parse(text).key_or_group for text in typed}
         if "out" not in keys:
-            typed.append(f"++out={quoted(f'outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}')}")
+            typed.append(f"++out={quoted(new_out())}")
         ours = ["hydra/sweeper=grid", "hydra/launcher=local"] if options.config_name else []
         self.overrides = [*_QUIET, *(default for default in ours if default.partition("=")[0] not in keys), *typed]
         self.fixed = {self.parse(text).key_or_group for text in typed if not self.parse(text).is_sweep_override()}
@@ -71,7 +73,28 @@ class Composer:
             raise UserError(f"{min(swept)} has several values: add -m to sweep them, or write a list as '[a,b]'.")
 
     def translate(self, argument: str) -> str:
+        group, _, value = argument.partition("=")
+        if group in self.groups and ".yaml" in value:
+            choices = [value] if Path(value).is_file() else value.split(",")
+            argument = f"{group}={','.join(self._choice(group, choice) for choice in choices)}"
         return for_hydra(argument, self.groups, self.sweeping)
+
+    def as_typed(self, value: Any) -> Any:
+        return self._files.get(value, value) if isinstance(value, str) else value
+
+    def _choice(self, group: str, choice: str) -> str:
+        """A YAML file anywhere is a choice too, under a name that Hydra's grammar takes."""
+        if not choice.endswith(".yaml"):
+            return choice
+        path, name = Path(choice).expanduser(), f"file-{digest(choice)}"
+        if not path.is_file():
+            raise UserError(f"{group}={choice} is not a file: name a YAML file, or a choice without its extension.")
+        with explained():
+            ConfigStore.instance().store(
+                name, OmegaConf.load(path), group, "_global_" if group == "experiment" else None
+            )
+        self._files[name] = choice
+        return name
 
     def parse(self, override: str) -> Override:
         if override not in self._parsed:

@@ -5,8 +5,13 @@ usage: ssd COMMAND [-m] [KEY=VALUE ...]
 
 Train, sweep and score single-shot detectors.
 
+  ssd anchors  Judge default boxes on the labels alone, or fit better ones
   ssd train    Train one detector, or with -m a sweep of them together
+  ssd report   Rebuild a sweep's report, or merge several
+  ssd promote  Fine-tune a sweep's best variants in full
   ssd eval     Score a checkpoint, or another detector's saved detections
+  ssd explain  Picture an image's way through a detector
+  ssd lr       Find a learning rate
   ssd cache    List or clear the cache of frozen backbones' maps
 
   ssd train -m anchors.k=1,4 matcher.threshold=0.4,0.5     a first sweep, on generated data
@@ -35,7 +40,7 @@ usage: ssd train [-m] [KEY=VALUE ...]
   loss=                multibox, bce, focal, quality_focal
   head=                fused, plain, depthwise, tutorial
   augment=             maps, ssd, tutorial, none
-  logger=              wandb, csv, tensorboard
+  checkpoint=RUN       Fine-tune this detector, on other classes or anchors if need be
   Common keys          anchors.grids anchors.k anchors.zoom matcher.threshold nms.iou
                        backbone.name backbone.frozen data.size data.batch_size
                        optimizer.lr trainer.max_epochs trainer.devices seed dry_run
@@ -56,6 +61,57 @@ usage: ssd eval [-m] [KEY=VALUE ...]
   Other keys           data.* nms.* trainer.*
 
 {_FLAGS}""",
+    "anchors": f"""\
+usage: ssd anchors [-m] [KEY=VALUE ...]
+
+  ssd anchors data.root=DIR                    how well the default boxes fit the labels
+  ssd anchors -m data.root=DIR anchors.k=1,3,6 anchors.zoom=2,3,4
+  ssd anchors data.root=DIR fit=true out=fit   then: ssd train anchors=fit/anchors.yaml
+
+  data.root=DIR        A VOC or COCO folder; it needs no images
+  fit=true             Propose sizes and ratios for each grid, and write anchors.yaml
+  budget=N             With fit=true, choose each grid's k too, for at most N boxes
+  augmented=true       Judge the boxes as augment leaves them
+  Other keys           experiment anchors anchors.* matcher matcher.* data.train data.val out
+
+{_FLAGS}""",
+    "report": """\
+usage: ssd report SWEEP... [out=DIR]
+
+  ssd report outputs/first                         rebuilds its report.html
+  ssd report outputs/first outputs/more out=both   merges them; other seeds of a variant join its row
+
+A single run's folder will do for a sweep.
+""",
+    "promote": """\
+usage: ssd promote SWEEP [top=N] [KEY=VALUE ...]
+
+  ssd promote outputs/first top=3
+  ssd promote outputs/first top=2 trainer.max_epochs=20 optimizer.lr=0.0002
+
+Trains the best N variants (3 by default) on from their weights, with the backbone unfrozen
+and the paper's augmentation. Its report gives their order before and after. It takes the
+keys of ssd train.
+""",
+    "explain": """\
+usage: ssd explain [KEY=VALUE ...]
+
+  ssd explain data.root=DIR anchors.k=6        grids, default boxes, matches, an augmented batch
+  ssd explain checkpoint=RUN image=000012      also the decoded boxes, and before and after NMS
+
+  image=NAME           An image's id or file name; by default one with a few objects
+  split=NAME           The split that has it: val by default
+  score=0.3            The lowest score in the picture of NMS
+  Other keys           Those of ssd train
+""",
+    "lr": """\
+usage: ssd lr [KEY=VALUE ...]
+
+  ssd lr experiment=tutorial data.root=DIR
+
+Trains for steps=100 steps at a growing rate, plots the loss, and suggests optimizer.lr.
+It takes the keys of ssd train.
+""",
     "cache": """\
 usage: ssd cache [clear=true]
 

@@ -1,12 +1,15 @@
 """The entry point. It imports nothing heavy until there is work to do."""
 
 import argparse
+import importlib
 import signal
 import sys
 from collections.abc import Sequence
 
 from ssd_lightning.cli.help import COMMANDS, GENERAL
 from ssd_lightning.errors import UserError, suggest
+
+_PLAIN = ("cache", "report")  # these compose no config
 
 
 def main() -> None:
@@ -23,14 +26,16 @@ def run(arguments: Sequence[str]) -> int:
     try:
         if command not in COMMANDS:
             raise UserError(f"{command} is not a command: {suggest(command, COMMANDS)}")
-        if command == "cache":
-            from ssd_lightning.cli import cache
-
-            return cache.run(arguments[1:])
+        if command in _PLAIN:
+            return importlib.import_module(f"ssd_lightning.cli.{command}").run(arguments[1:])
         options = _parser(command).parse_intermixed_args(arguments[1:])
         from ssd_lightning.cli.session import Session
 
-        return Session(command, options).run()
+        if command == "promote":
+            from ssd_lightning.cli.promote import promotion
+
+            return Session(arguments, options, promotion(options)).run()
+        return Session(arguments, options).run()
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2

@@ -1,33 +1,49 @@
-"""One call of `ssd train` or `ssd eval`. It is the task function that Hydra's sweepers and launchers are given."""
+"""One call of a command that makes run folders. It is the task function of Hydra's sweepers and launchers."""
 
 import argparse
 import multiprocessing.forkserver
+import pkgutil
 import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
-from rich.console import Console
 
+from ssd_lightning.cli.arguments import console
 from ssd_lightning.cli.composer import Composer, task_overrides
 from ssd_lightning.errors import UserError
 from ssd_lightning.runs.config import build, without
 from ssd_lightning.runs.folder import Run
 from ssd_lightning.sweep.jobs import Job
 
+if TYPE_CHECKING:
+    from ssd_lightning.commands.base import Command
+
 Batch = Sequence[Sequence[str]]
 _LOCAL = "ssd_lightning.sweep.local.LocalExecutor"
+_COMMANDS = {
+    "train": "train:Train",
+    "eval": "evaluate:Eval",
+    "anchors": "anchors:Judge",
+    "explain": "tools:Explain",
+    "lr": "tools:FindRate",
+}
 
 
 class Session:
-    def __init__(self, command: str, options: argparse.Namespace) -> None:
-        self.command, self.options = command, options
-        self.composer = Composer(command, options)
+    """Args:
+    arguments: As they were typed, from the command's name on.
+    command: Unset: the one of that name.
+    """
+
+    def __init__(self, arguments: Sequence[str], options: argparse.Namespace, command: "Command | None" = None) -> None:
+        self.arguments, self.name, self.options, self._command = arguments, arguments[0], options, command
+        self.composer = Composer("eval" if self.name == "eval" else "train", options)
         self.translate = self.composer.translate
-        self.console = Console(markup=False, highlight=False, soft_wrap=True, emoji=False)
+        self.console = console()
         self._jobs: dict[tuple[str, ...], Job] = {}
 
     def run(self) -> int:
@@ -39,19 +55,20 @@ class Session:
             return 0
         if "out" not in composer.fixed:
             raise UserError("out cannot be swept: give it one folder, which gets a folder for each run.")
+        if composer.sweeping and self.name in ("explain", "lr"):
+            raise UserError(f"ssd {self.name} does not sweep: remove -m, and give each key one value.")
         launcher = composer.setting("hydra.launcher")
         ours = launcher["_target_"].endswith(".GroupLauncher")
-        if composer.sweeping and ours and launcher["executor"] == _LOCAL:
+        if composer.sweeping and ours and launcher["executor"] == _LOCAL and self.name != "anchors":
             # Workers are forked from a process that has imported everything, which it does while we check the jobs.
-            multiprocessing.set_forkserver_preload(["ssd_lightning.sweep.commands", "ssd_lightning.sweep.worker"])
+            multiprocessing.set_forkserver_preload(["ssd_lightning.runs.train", "ssd_lightning.sweep.worker"])
             multiprocessing.forkserver.ensure_running()
 
-        from ssd_lightning.sweep.commands import Eval, Train
         from ssd_lightning.sweep.sweep import Sweep
 
         settings = without(launcher, "executor") | {"_target_": launcher["executor"]} if ours else {"_target_": _LOCAL}
         executor, out = build(settings, "hydra.launcher"), Path(str(composer.setting("out"))).expanduser().resolve()
-        command = {"train": Train, "eval": Eval}[self.command]()
+        command = self._command or pkgutil.resolve_name(f"ssd_lightning.commands.{_COMMANDS[self.name]}")()
         with Sweep(command, executor, out, not composer.sweeping, self.console) as self.sweep:
             try:
                 if composer.sweeping:
@@ -97,22 +114,17 @@ class Session:
         key = self._key(overrides)
         if key not in self._jobs:
             command, parsed = self.sweep.command, [self.composer.parse(text) for text in key]
-            config = command.complete(self.composer.compose(key))
-            given = {o.key_or_group: o.value() for o in parsed if not o.is_delete()}
+            given = {o.key_or_group: self.composer.as_typed(o.value()) for o in parsed if not o.is_delete()}
+            config = command.complete(self.composer.compose(key), given)
             typed = [name for name in given if name not in (*self.composer.groups, "out", "dry_run")]
             swept = {name: value for name, value in given.items() if name not in self.composer.fixed}
-            self.sweep.keys += [name for name in swept if name not in self.sweep.keys]
             self._jobs[key] = Job.of(config, command.keys, typed, swept)
         return self._jobs[key]
 
     def _say_how_to_resume(self, out: Path, remote: bool) -> None:
-        options = self.options
-        flags = ["-m"] * options.multirun
-        flags += [
-            f"--config-{name}={value}" for name in ("dir", "name") if (value := getattr(options, f"config_{name}"))
-        ]
-        overrides = [text for text in options.overrides if not text.lstrip("+").startswith("out=")]
-        command = shlex.join(["ssd", self.command, *flags, *overrides, f"out={out}"])
+        command = shlex.join(
+            ["ssd", *(text for text in self.arguments if not text.lstrip("+").startswith("out=")), f"out={out}"]
+        )
         what = "The cluster's jobs go on. To follow them again" if remote else "To resume from the last finished epoch"
         print(f"Stopped. {what}: {command}", file=sys.stderr)
 

@@ -13,6 +13,7 @@ from ssd_lightning.data.generated import generated_set
 from ssd_lightning.data.records import WHOLE_SET, Reader, Record, Repairs
 from ssd_lightning.data.voc import VOCReader
 from ssd_lightning.errors import UserError, listing, suggest
+from ssd_lightning.settings import Share, Whole, checked
 
 SplitNames = str | Sequence[str] | None
 
@@ -28,15 +29,20 @@ class Catalog:
         has_splits: Whether the data set itself says how it is divided.
     """
 
+    @checked
     def __init__(
         self,
-        root: Path | None,
-        images: Path | None,
-        names: dict[str, SplitNames],
-        holdout: float | None,
-        seed: int,
-        need_images: bool,
+        root: Path | None = None,
+        images: Path | None = None,
+        train: SplitNames = "train",
+        val: SplitNames = "val",
+        test: SplitNames = "test",
+        holdout: Share | None = None,
+        seed: Whole = 0,
+        *,
+        need_images: bool = True,
     ) -> None:
+        names = {"train": train, "val": val, "test": test}
         self.root = root.expanduser().resolve() if root else generated_set()
         self._reader = _open(self.root, images.expanduser().resolve() if images else None)
         self._holdout, self._seed, self._repairs = holdout, seed, Repairs(need_images)

@@ -1,12 +1,11 @@
 """The LightningDataModule."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import pytorch_lightning as pl
-from pydantic import Field
 from pytorch_lightning.utilities import suggested_max_num_workers
 from torch.utils.data import DataLoader
 
@@ -16,7 +15,7 @@ from ssd_lightning.data.dataset import EpochSampler, EvaluationSet, TrainingSet
 from ssd_lightning.data.features import FeatureCache, Listener, Terminal
 from ssd_lightning.data.images import one_thread
 from ssd_lightning.errors import UserError, listing
-from ssd_lightning.settings import Count, NonNegative, Size, Whole, checked, pair
+from ssd_lightning.settings import Count, NonNegative, Share, Size, Whole, checked, pair
 
 
 class DetectionDataModule(pl.LightningDataModule):
@@ -51,7 +50,7 @@ class DetectionDataModule(pl.LightningDataModule):
         train: SplitNames = "train",
         val: SplitNames = "val",
         test: SplitNames = "test",
-        holdout: Annotated[float, Field(gt=0, lt=1)] | None = None,
+        holdout: Share | None = None,
         seed: Whole = 0,
         size: Size = 280,
         batch_size: Count = 16,
@@ -64,7 +63,7 @@ class DetectionDataModule(pl.LightningDataModule):
         need_images: bool = True,
     ) -> None:
         super().__init__()
-        self.source = root, images, {"train": train, "val": val, "test": test}, holdout, seed, need_images
+        self._open = partial(Catalog, root, images, train, val, test, holdout, seed, need_images=need_images)
         self.size, self.batch_size, self.workers = pair(size), batch_size, workers
         self.augment, self.shuffle_seed, self._classes = augment or Augment(), shuffle_seed, classes
         self.cache_gb, self.validates_on = cache_gb, "val"
@@ -74,7 +73,7 @@ class DetectionDataModule(pl.LightningDataModule):
 
     @cached_property
     def catalog(self) -> Catalog:
-        return Catalog(*self.source)
+        return self._open()
 
     @property
     def classes(self) -> list[str]:

@@ -19,7 +19,7 @@ from tqdm.auto import tqdm
 from ssd_lightning.cache import ABOUT, feature_folder, gigabytes, make_room
 from ssd_lightning.data.augment import resize
 from ssd_lightning.data.images import one_thread, read_image
-from ssd_lightning.files import digest, file_digest
+from ssd_lightning.files import atomically, digest, file_digest
 from ssd_lightning.structures import Maps
 
 _FORMAT = 1  # of the files, and of how an image is decoded
@@ -78,15 +78,8 @@ class _Slot:
         return torch.from_file(str(self.folder / name), False, math.prod(self.shape), dtype=self.dtype).view(self.shape)
 
     def write(self, name: str, map_: Tensor) -> None:
-        partial = self.folder / f".{name}.{os.urandom(4).hex()}"
-        try:
-            with partial.open("wb") as file:
-                file.write(map_.view(torch.uint8).numpy().data)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self.folder / name)
-        finally:
-            partial.unlink(missing_ok=True)
+        with atomically(self.folder / name, os.urandom(4).hex()) as file:
+            file.write(map_.view(torch.uint8).numpy().data)
 
 
 @dataclass

@@ -69,10 +69,10 @@ class Repairs:
         if not np.isfinite(record.boxes).all():
             raise UserError(f"{record.source} has a box in image {record.id} that is not four numbers: correct it.")
         size, boxes = record.size, record.boxes
-        if self.need_images:
-            if record.image is None:
-                remedy = "restore it, or name the images' folder with data.images"
-                raise UserError(f"The image of {record} (in {record.source.parent}) is missing: {remedy}.")
+        if self.need_images and record.image is None:
+            remedy = "restore it, or name the images' folder with data.images"
+            raise UserError(f"The image of {record} (in {record.source.parent}) is missing: {remedy}.")
+        if record.image:
             header = read_header(record.image)
             size = header.size
             if record.size != size and record.size == header.stored_size:

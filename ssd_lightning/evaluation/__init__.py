@@ -1,7 +1,5 @@
 """Scoring detections by VOC's and COCO's rules."""
 
-from ssd_lightning.evaluation.coco import COCOMetric
-from ssd_lightning.evaluation.scorer import Scorer
-from ssd_lightning.evaluation.voc import VOCMetric
+import lazy_loader
 
-__all__ = ["COCOMetric", "Scorer", "VOCMetric"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,10 +1,13 @@
 """COCO's twelve figures, computed by hotcoco."""
 
+from collections.abc import Sequence
+
 import hotcoco
 import numpy as np
 from torch import Tensor
 
 from ssd_lightning.evaluation.metric import DetectionMetric
+from ssd_lightning.evaluation.precision import Matched, Outcome
 from ssd_lightning.structures import Detections, Targets
 
 FIGURES = (
@@ -17,18 +20,7 @@ class COCOMetric(DetectionMetric):
     """The twelve `FIGURES`, and `ap/CLASS`. COCO knows no difficult objects, so they count as crowd regions."""
 
     def score(self, detections: Detections, targets: Targets) -> dict[str, float]:
-        images = [{"id": i, "width": w, "height": h} for i, (w, h) in enumerate(targets.sizes.tolist())]
-        truth = hotcoco.COCO.from_arrays(
-            images,
-            [{"id": label, "name": name} for label, name in enumerate(self.classes)],
-            targets.image.numpy(),
-            targets.labels.numpy(),
-            _xywh(targets.boxes),
-            area=targets.area.double().numpy(),
-            iscrowd=(targets.crowd | targets.difficult).numpy(),
-        )
-        columns = detections.image, _xywh(detections.boxes), detections.scores, detections.labels
-        evaluation = hotcoco.COCOeval(truth, truth.load_res(np.column_stack([np.asarray(c) for c in columns])), "bbox")
+        evaluation = _evaluation(detections, targets, self.classes)
         evaluation.evaluate()
         evaluation.accumulate()
         evaluation.summary_lines()  # fills in `stats` without printing
@@ -38,6 +30,42 @@ class COCOMetric(DetectionMetric):
             results = evaluation.get_results(per_class=True)
             figures |= {f"ap/{name}": results.get(f"AP/{name}", -1) for name in self.classes}
         return {name: value for name, value in figures.items() if value >= 0}
+
+
+def match_coco(detections: Detections, targets: Targets, classes: Sequence[str], figure: str) -> Matched:
+    """At the IoU thresholds, object sizes and number of detections of one of the `FIGURES`."""
+    evaluation, kind = _evaluation(detections, targets, classes), figure.partition("_")[2]
+    params = evaluation.params
+    params.area_rng = [dict(zip(params.area_rng_lbl, params.area_rng, strict=True)).get(kind, params.area_rng[0])]
+    params.max_dets = [int(kind) if kind in ("1", "10") else 100]
+    if kind in ("50", "75"):
+        params.iou_thrs = [int(kind) / 100]
+    evaluation.params = params
+    evaluation.evaluate()
+    cells = [cell for cell in evaluation.eval_imgs if cell]  # one for each image and class; their ids count from 1
+    rows = np.array([number - 1 for cell in cells for number in cell["dtIds"]], dtype=int)
+    outcomes = np.full((len(params.iou_thrs), len(detections)), Outcome.IGNORED, dtype=np.int8)
+    for level, outcome in enumerate(outcomes):
+        true, ignored = ([flag for cell in cells for flag in cell[key][level]] for key in ("dtMatched", "dtIgnore"))
+        outcome[rows] = np.where(ignored, Outcome.IGNORED, true)
+    counted = np.zeros(len(targets.labels), dtype=bool)
+    for cell in cells:
+        counted[np.array(cell["gtIds"], dtype=int) - 1] = np.logical_not(cell["gtIgnore"])
+    return Matched(outcomes, counted)
+
+
+def _evaluation(detections: Detections, targets: Targets, classes: Sequence[str]) -> hotcoco.COCOeval:
+    truth = hotcoco.COCO.from_arrays(
+        [{"id": i, "width": w, "height": h} for i, (w, h) in enumerate(targets.sizes.tolist())],
+        [{"id": label, "name": name} for label, name in enumerate(classes)],
+        targets.image.numpy(),
+        targets.labels.numpy(),
+        _xywh(targets.boxes),
+        area=targets.area.double().numpy(),
+        iscrowd=(targets.crowd | targets.difficult).numpy(),
+    )
+    columns = detections.image, _xywh(detections.boxes), detections.scores, detections.labels
+    return hotcoco.COCOeval(truth, truth.load_res(np.column_stack([np.asarray(c) for c in columns])), "bbox")
 
 
 def _xywh(boxes: Tensor) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,12 +12,18 @@ from torchmetrics.utilities import dim_zero_cat
 
 from ssd_lightning.structures import Detections, Targets
 
-_FOUND = [field.name for field in fields(Detections) if field.name != "image"]
+_FOUND = ["boxes", "scores", "labels", "anchor"]
 _TRUE = ["boxes", "labels", "difficult", "crowd", "area"]
 
 
 class DetectionMetric(Metric):
-    """Scores do not depend on batches, their order or their device, and an image seen twice counts once."""
+    """Scores do not depend on batches, their order or their device, and an image seen twice counts once.
+
+    Attributes:
+        scored: All that `compute` last scored, in the order of the images' ids.
+    """
+
+    scored: tuple[Detections, Targets]
 
     is_differentiable = False
     higher_is_better = True
@@ -31,6 +37,8 @@ class DetectionMetric(Metric):
 
     def update(self, detections: Detections, targets: Targets) -> None:
         """Add a batch. Both are in the pixels of the original images."""
+        if detections.anchor is None:
+            detections = replace(detections, anchor=torch.zeros_like(detections.labels))
         counts = [torch.bincount(image, minlength=len(targets)) for image in (detections.image, targets.image)]
         self._state("images").append(torch.column_stack([targets.ids, *counts, targets.sizes.long()]))
         for prefix, source, names in (("found", detections, _FOUND), ("true", targets, _TRUE)):
@@ -52,6 +60,7 @@ class DetectionMetric(Metric):
         detections = Detections(**gather("found", _FOUND, images[:, 1]))
         objects = gather("true", _TRUE, images[:, 2])
         targets = Targets(**objects, ids=images[first, 0], sizes=images[first, 3:], most=int(images[:, 2].max()))
+        self.scored = detections, targets
         figures = self.score(detections, targets)
         return {name: torch.tensor(value, dtype=torch.float64) for name, value in figures.items()}
 

@@ -2,43 +2,47 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ssd_lightning.boxes import iou
 from ssd_lightning.evaluation.metric import DetectionMetric
+from ssd_lightning.evaluation.precision import Matched, Outcome, Ranking, Rule
 from ssd_lightning.structures import Detections, Targets
 
-_LEAST_IOU = 0.5
+LEAST_IOU = 0.5
+RULES: dict[str, Rule] = {"voc07": "11-point", "voc": "area"}
 
 
 class VOCMetric(DetectionMetric):
     """`voc07_map` (11-point) and `voc_map` (area under the curve), and `voc07_ap/CLASS` and `voc_ap/CLASS`."""
 
     def score(self, detections: Detections, targets: Targets) -> dict[str, float]:
-        labels, scores = detections.labels.numpy(), detections.scores.numpy()
-        order = np.lexsort((-scores, labels))
-        taken = _best_objects(detections, targets, len(self.classes))[order]
-        ignored = (targets.difficult | targets.crowd).numpy()
-        counted = ~np.append(ignored, False)[taken]
-        labels, taken = labels[order][counted], taken[counted]
-        hit = np.zeros(len(taken), dtype=bool)
-        hit[np.unique(taken, return_index=True)[1]] = True  # only the first to take an object
-        hit &= taken >= 0
-
-        objects = np.bincount(targets.labels.numpy()[~ignored], minlength=len(self.classes))
-        hits = np.split(hit, np.searchsorted(labels, np.arange(1, len(self.classes))))
-        aps = {self.classes[label]: _average_precisions(hits[label], objects[label]) for label in objects.nonzero()[0]}
-        figures = {}
-        for column, prefix in enumerate(("voc07", "voc")):
-            figures[f"{prefix}_map"] = sum(ap[column] for ap in aps.values()) / max(1, len(aps))
+        ranking, figures = Ranking(detections, targets, match_voc(detections, targets)), {}
+        for prefix, rule in RULES.items():
+            aps = dict(zip(ranking.labels, ranking.scores(rule)[:, 0].tolist(), strict=True))
+            figures[f"{prefix}_map"] = sum(aps.values()) / max(1, len(aps))
             if self.per_class:
-                figures |= {f"{prefix}_ap/{name}": ap[column] for name, ap in aps.items()}
+                figures |= {f"{prefix}_ap/{self.classes[label]}": ap for label, ap in aps.items()}
         return figures
 
 
-def _best_objects(detections: Detections, targets: Targets, classes: int) -> np.ndarray:
-    """[D], the object of its image and class that each detection overlaps most, or -1 if that is too little."""
-    keys, by_key = (targets.image * classes + targets.labels).sort(stable=True)
-    wanted = detections.image * classes + detections.labels
+def match_voc(detections: Detections, targets: Targets) -> Matched:
+    """In order of score, a detection takes the object of its class that it overlaps most, with no second choice."""
+    best, overlap = best_objects(detections, targets)
+    taken = best.where(overlap >= LEAST_IOU, -1).numpy()
+    counted = ~(targets.difficult | targets.crowd).numpy()
+    order = np.flatnonzero(taken >= 0)
+    order = order[np.argsort(-detections.scores.numpy()[order], kind="stable")]
+    outcomes = np.full(len(taken), Outcome.FALSE, dtype=np.int8)
+    outcomes[order[np.unique(taken[order], return_index=True)[1]]] = Outcome.TRUE
+    outcomes[order[~counted[taken[order]]]] = Outcome.IGNORED
+    return Matched(outcomes[None], counted)
+
+
+def best_objects(detections: Detections, targets: Targets, any_class: bool = False) -> tuple[Tensor, Tensor]:
+    """[D] each: the object of its image and class that a detection overlaps most, or -1, and their IoU."""
+    own, wanted = (each.image + (0 if any_class else each.labels * len(targets)) for each in (targets, detections))
+    keys, by_key = own.sort(stable=True)
     start = torch.searchsorted(keys, wanted)
     count = torch.searchsorted(keys, wanted, right=True) - start
     best, best_overlap = torch.full_like(start, -1), torch.zeros(len(start), dtype=torch.float64)
@@ -50,13 +54,4 @@ def _best_objects(detections: Detections, targets: Targets, classes: int) -> np.
         best[rows[better]], best_overlap[rows[better]] = candidate[better], overlap[better]
         turn += 1
         rows = rows[count[rows] > turn]
-    return best.where(best_overlap >= _LEAST_IOU, -1).numpy()
-
-
-def _average_precisions(hit: np.ndarray, objects: int) -> tuple[float, float]:
-    """11-point and area, from whether each of a class's detections is true, best first."""
-    hits = hit.cumsum()
-    envelope = np.maximum.accumulate((hits / np.arange(1, len(hit) + 1))[::-1])[::-1]
-    # In whole numbers, so that a recall of exactly a tenth reaches that level.
-    reached = np.searchsorted(10 * hits, np.arange(11) * objects)
-    return float(np.append(envelope, 0)[reached].mean()), float(envelope[hit].sum() / objects)
+    return best, best_overlap

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field
@@ -73,12 +73,29 @@ class Anchors:
         """[A, 4], by grid, row, column and shape: the order of the head's outputs."""
         grids = []
         for level, (rows, columns) in enumerate(self.cells):
-            step = (self.steps[level],) * 2 if self.steps else (1 / columns, 1 / rows)
             cell = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(-1)
-            centre = (cell + 0.5) * torch.tensor(step, dtype=torch.float64)
+            centre = (cell + 0.5) * torch.tensor(self.step(level), dtype=torch.float64)
             grids.append(corners(*torch.broadcast_tensors(centre[:, None], self.shapes(level))).flatten(0, 1))
         boxes = torch.cat(grids).float()
         return boxes.clamp(0, 1) if self.border == "clip" else boxes
+
+    def step(self, level: int) -> tuple[float, float]:
+        """The distance between a grid's centres, across and down."""
+        rows, columns = self.cells[level]
+        return (self.steps[level], self.steps[level]) if self.steps else (1 / columns, 1 / rows)
+
+    def describe(self) -> list[dict[str, Any]]:
+        """Every shape of every grid, in order."""
+        return [
+            {"grid": f"{rows}x{columns}", "shape": place + 1, "width": round(width, 4), "height": round(height, 4)}
+            for level, (rows, columns) in enumerate(self.cells)
+            for place, (width, height) in enumerate(self.shapes(level).tolist())
+        ]
+
+    def shape_of_boxes(self) -> Tensor:
+        """[A], each box's place in `describe()`."""
+        grids = zip(torch.arange(sum(self.ks)).split(self.ks), self.cells, strict=True)
+        return torch.cat([shapes.repeat(math.prod(cells)) for shapes, cells in grids])
 
     def shapes(self, level: int) -> Tensor:
         """[k, 2], the widths and heights of one cell's boxes."""
@@ -129,6 +146,10 @@ class DefaultBoxes(nn.Module):
 
     def __len__(self) -> int:
         return len(self.usable)
+
+    def masked(self, values: Tensor, fill: float) -> Tensor:
+        """Values for the boxes, [..., A], with `fill` for those that are not usable."""
+        return values.where(self.usable, fill) if self.spec.border == "ignore" else values
 
     @property
     def boxes(self) -> Tensor:

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import timm
 import torch
@@ -13,15 +13,11 @@ from timm.models._features import FeatureGetterNet
 from torch import Tensor, nn
 
 from ssd_lightning.errors import UserError, suggest
+from ssd_lightning.model.pyramid import MapShape
 from ssd_lightning.settings import Size, checked, pair
 from ssd_lightning.structures import Maps
 
 _PIXELS_AT_ONCE = 5 * 224 * 224  # through a transformer on a CPU, whose caches more would overflow
-
-
-class MapShape(NamedTuple):
-    channels: int
-    cells: tuple[int, int]  # rows, columns
 
 
 class Backbone(nn.Module):

@@ -9,9 +9,8 @@ from pydantic import Field
 from torch import Tensor, nn
 from torchvision.ops import Conv2dNormActivation
 
-from ssd_lightning.model.backbone import MapShape
 from ssd_lightning.model.dropout import Dropout
-from ssd_lightning.model.pyramid import Cells, HeadDesign, approach
+from ssd_lightning.model.pyramid import Cells, HeadDesign, MapShape, approach
 from ssd_lightning.settings import BelowOne, Count, component
 
 Widths = Annotated[Sequence[Annotated[int, Field(ge=2)]], Field(min_length=1)]

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ssd_lightning.model.anchors import Anchors, DefaultBoxes
-from ssd_lightning.model.backbone import MapShape
 from ssd_lightning.model.coder import Coder
-from ssd_lightning.model.pyramid import HeadDesign, Pyramid
+from ssd_lightning.model.pyramid import HeadDesign, MapShape, Pyramid
 from ssd_lightning.structures import Maps
 
 

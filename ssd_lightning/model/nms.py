@@ -29,13 +29,13 @@ class NMS:
         scores = scores.float().flatten(1).nan_to_num(0)
         passing = (scores > self.score).sum(dim=1).clamp(max=self.candidates).tolist()
         scores, index = scores.topk(max(passing), dim=1)
-        labels = index % classes
-        boxes = boxes.float().clamp(0, 1).gather(1, (index // classes)[..., None].expand(-1, -1, 4))
+        labels, anchor = index % classes, index // classes
+        boxes = boxes.float().clamp(0, 1).gather(1, anchor[..., None].expand(-1, -1, 4))
         apart = boxes + 2 * labels[..., None]  # boxes of different classes never touch
         kept = [self._survivors(apart[i, :count], scores[i, :count]) for i, count in enumerate(passing)]
         image = torch.repeat_interleave(torch.tensor([len(rows) for rows in kept], device=boxes.device))
         rows = image, torch.cat(kept)
-        return Detections(boxes[rows], scores[rows], labels[rows], image)
+        return Detections(boxes[rows], scores[rows], labels[rows], image, anchor[rows])
 
     def _survivors(self, boxes: Tensor, scores: Tensor) -> Tensor:
         # A box's fate depends only on better ones. So once the best few give `top` survivors the rest cannot

@@ -3,14 +3,19 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ssd_lightning.model.backbone import MapShape
 from ssd_lightning.structures import Maps
 
 Cells = tuple[int, int]
+
+
+class MapShape(NamedTuple):
+    channels: int
+    cells: Cells  # rows, columns
 
 
 class HeadDesign(ABC):

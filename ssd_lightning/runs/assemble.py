@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Sequence
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
@@ -13,7 +14,9 @@ from pytorch_lightning.utilities import disable_possible_user_warnings
 
 from ssd_lightning.data import DetectionDataModule
 from ssd_lightning.model import Backbone
-from ssd_lightning.runs.config import Config, build
+from ssd_lightning.runs.checkpoint import Checkpoint
+from ssd_lightning.runs.config import Config, build, ranks
+from ssd_lightning.runs.transfer import load_backbone, load_head
 from ssd_lightning.training import Recipe, SSDModule
 from ssd_lightning.training.randomness import own_stream
 
@@ -30,9 +33,9 @@ def training_data(config: Config) -> DetectionDataModule:
     return build(config["data"], "data", augment=build(config["augment"], "augment"), shuffle_seed=config["seed"])
 
 
-def backbone(config: Config, **given: Any) -> Backbone:
+def backbone(config: Config) -> Backbone:
     with own_stream(config["seed"]):
-        return build(config["backbone"], "backbone", size=config["data"]["size"], **given)
+        return build(config["backbone"], "backbone", size=config["data"]["size"])
 
 
 def recipe(config: Config) -> Recipe:
@@ -43,7 +46,14 @@ def module(configs: Sequence[Config], data: DetectionDataModule) -> SSDModule:
     """With a member for each config. They agree on all but the recipe."""
     shared = configs[0]
     recipes, schedule = [recipe(config) for config in configs], build(shared["schedule"], "schedule")
-    return SSDModule(backbone(shared), data.classes, recipes, schedule, data.catalog.scoring, seed=shared["seed"])
+    built = SSDModule(backbone(shared), data.classes, recipes, schedule, data.catalog.scoring, seed=shared["seed"])
+    if shared["checkpoint"]:
+        checkpoint = Checkpoint.load(Path(shared["checkpoint"]), shared["trust"] is True)
+        load_backbone(checkpoint, shared, built.backbone)
+        for config, member in zip(configs, built.members, strict=True):
+            load_head(checkpoint, config, member.head, data.classes)
+        built.restart_averages()
+    return built
 
 
 def trainer(
@@ -68,10 +78,6 @@ def trainer(
     # Signals belong to the command or the cluster's job. Lightning's handler would broadcast in the middle of a step.
     built._signal_connector.register_signal_handlers = lambda: None
     return built
-
-
-def ranks(config: Config) -> int:
-    return config["trainer"]["devices"] * config["trainer"].get("num_nodes", 1)
 
 
 def _hush() -> None:

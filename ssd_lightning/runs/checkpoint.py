@@ -4,19 +4,20 @@ import io
 import pkgutil
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ssd_lightning.errors import UserError
 from ssd_lightning.files import replacing
-from ssd_lightning.runs import assemble
-from ssd_lightning.runs.config import Config, is_ours, targets, without
-from ssd_lightning.training import Member, SSDModule
+from ssd_lightning.runs.config import Config, build, is_ours, targets, without
+
+if TYPE_CHECKING:
+    from ssd_lightning.model import Backbone
 
 FORMAT = 1
-_FOR_TRAINING = ("augment", "optimizer", "schedule", "ema", "logger", "monitor", "trainer")
+_FOR_TRAINING = ("augment", "optimizer", "schedule", "ema", "logger", "monitor", "trainer", "checkpoint", "trust")
 _PACKAGES = ("ssd_lightning.data", "ssd_lightning.model", "ssd_lightning.training")
 
 
@@ -27,21 +28,19 @@ class Checkpoint:
     epoch: int
     head: dict[str, Tensor]
     backbone: dict[str, Tensor] | str  # its weights, or the checksum of a frozen one from the hub
+    score: float = 0.5  # the threshold that suits viewing: the one with the best F1 in validation
 
     def save(self, path: Path) -> None:
         save({"ssd_lightning": FORMAT, **vars(self)}, path)
 
     @classmethod
-    def load(cls, path: Path, trust: bool = False) -> "Checkpoint":
-        """From a `.ckpt` file or a run's folder. Unless it is trusted, it may name only our own components."""
-        file = path / "best.ckpt" if path.is_dir() else path
-        if not file.is_file():
-            raise UserError(f"There is no checkpoint at {file}: name one run's folder, or a best.ckpt file.")
+    def load(cls, file: Path, trust: bool = False) -> "Checkpoint":
+        """Unless it is trusted, it may name only our own components."""
         try:
             content = torch.load(file, map_location="cpu", weights_only=True)
             version, checkpoint = content["ssd_lightning"], content
             if version == FORMAT:
-                checkpoint = cls(**{field.name: content[field.name] for field in fields(cls)})
+                checkpoint = cls(**{field.name: content[field.name] for field in fields(cls) if field.name in content})
         except Exception:  # a damaged pickle can raise anything
             raise UserError(f"{file} is damaged, or is not a detector of ours: name a run's best.ckpt.") from None
         if version != FORMAT:
@@ -55,28 +54,34 @@ class Checkpoint:
         """The config without what only training reads."""
         return without(self.config, *_FOR_TRAINING)
 
-    def module(self, config: Config, scoring: str) -> SSDModule:
-        """The detector, built from `config`: `for_evaluation()`, perhaps with changes."""
+    def built_backbone(self, config: Config) -> "Backbone":
+        """With its weights. `config` is `for_evaluation()`, perhaps with changes."""
         stored = not isinstance(self.backbone, str)
         given = {"pretrained": False} if stored and "pretrained" in config["backbone"] else {}
-        backbone = assemble.backbone(config, **given)
-        if not stored and backbone.checksum() != self.backbone:
+        backbone = build(config["backbone"], "backbone", size=config["data"]["size"], **given)
+        if not isinstance(self.backbone, str):
+            self.fill(backbone, self.backbone)
+        elif backbone.checksum() != self.backbone:
             raise UserError("The hub's weights for this checkpoint's backbone have changed: restore them, or retrain.")
-        module = SSDModule(backbone, list(self.categories), assemble.recipe(config), scoring=scoring)
+        return backbone
+
+    def fill(self, part: nn.Module, weights: dict[str, Tensor]) -> None:
         try:
-            self.restore(module, module.members[0])
+            part.load_state_dict(weights)
         except RuntimeError:
             size = self.config["data"]["size"]
             raise UserError(
                 f"The checkpoint's weights do not fit at this data.size: it was trained at {size}."
             ) from None
-        return module
 
-    def restore(self, module: SSDModule, member: Member) -> None:
-        member.ema = None
-        member.head.load_state_dict(self.head)
-        if not isinstance(self.backbone, str):
-            module.backbone.load_state_dict(self.backbone)
+
+def locate(source: object) -> Path:
+    """The file that `checkpoint=` names: itself, or a run's `best.ckpt`."""
+    path = Path(str(source)).expanduser().resolve()
+    file = path / "best.ckpt" if path.is_dir() else path
+    if not file.is_file():
+        raise UserError(f"There is no checkpoint at {file}: name one run's folder, or a best.ckpt file.")
+    return file
 
 
 def save(content: Any, path: Path) -> None:

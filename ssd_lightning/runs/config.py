@@ -82,6 +82,13 @@ def merged(base: Config, changes: Mapping[str, Any]) -> Config:
     return result
 
 
+def copied(source: Config, into: Config, key: str) -> Config:
+    """`into` with the value that `source` has at a dotted key."""
+    name, _, rest = key.partition(".")
+    nested = rest and isinstance(into.get(name), dict) and isinstance(source[name], dict)
+    return into | {name: copied(source[name], into[name], rest) if nested else source[name]}
+
+
 def without(config: Config, *keys: str) -> Config:
     """A copy that lacks these dotted keys."""
     result = {name: value for name, value in config.items() if name not in keys}
@@ -89,6 +96,10 @@ def without(config: Config, *keys: str) -> Config:
         if rest and isinstance(result.get(name), dict):
             result[name] = without(result[name], rest)
     return result
+
+
+def ranks(config: Config) -> int:
+    return config["trainer"]["devices"] * config["trainer"].get("num_nodes", 1)
 
 
 def label(value: Any) -> str:

@@ -1,7 +1,9 @@
 """Scoring a checkpoint, or another detector's saved detections."""
 
+from functools import cached_property
 from pathlib import Path
 
+import pytorch_lightning as pl
 import torch
 from pytorch_lightning.plugins.environments import ClusterEnvironment
 
@@ -10,10 +12,13 @@ from ssd_lightning.data.detections import read_detections
 from ssd_lightning.data.records import WHOLE_SET, Record, pack
 from ssd_lightning.errors import UserError
 from ssd_lightning.evaluation import Scorer
+from ssd_lightning.evaluation.scorer import headline_figures
 from ssd_lightning.runs import assemble
 from ssd_lightning.runs.checkpoint import Checkpoint
 from ssd_lightning.runs.config import Config, build
+from ssd_lightning.runs.evidence import Evidence, Witness
 from ssd_lightning.runs.folder import Figures, Group, Run
+from ssd_lightning.runs.latency import Stopwatch
 from ssd_lightning.runs.progress import ProgressFile
 from ssd_lightning.runs.provenance import environment
 from ssd_lightning.training import Member, SSDModule
@@ -23,20 +28,48 @@ def evaluate_group(group: Group, cluster: ClusterEnvironment | None = None) -> N
     """Scores runs that differ only in `nms`, from one forward pass."""
     runs, config = group.runs, group.runs[0].config
     if config["detections"]:
-        _finish(runs[0], _score_saved(config), {})
+        _score_saved(runs[0])
         return
     checkpoint = Checkpoint.load(Path(config["checkpoint"]), config["trust"])
     data = build(config["data"], "data", classes=list(checkpoint.categories))
-    module = checkpoint.module(config, data.catalog.scoring)
+    backbone, scoring = checkpoint.built_backbone(config), data.catalog.scoring
+    module = SSDModule(backbone, data.classes, assemble.recipe(config), scoring=scoring)
     [member] = module.members
+    checkpoint.fill(member.head, checkpoint.head)
     member.settings = [build(run.config["nms"], "nms") for run in runs]
     data.validates_on = config["split"]
     trainer = assemble.trainer(config, [ProgressFile(group.progress)], cluster=cluster)
     trainer.validate(module, data, verbose=False)
     if member.stop:
         raise UserError(f"{config['checkpoint']} gives outputs that are not finite: try trainer.precision=32-true.")
-    for run, figures in zip(runs, member.figures, strict=True) if trainer.is_global_zero else []:
-        _finish(run, figures, costs(module, member))
+    examiner = Examiner(trainer, module, data)
+    for index, run in enumerate(runs) if trainer.is_global_zero else []:
+        examiner.write(run, _monitor(config, scoring), member, index)
+        _finish(run, member.figures[index], examiner.costs(member))
+
+
+class Examiner:
+    """What there is to say, beyond their figures, of the members of a module that has just been scored."""
+
+    def __init__(self, trainer: pl.Trainer, module: SSDModule, data: DetectionDataModule) -> None:
+        self.trainer, self.module, self.data = trainer, module, data
+
+    def write(self, run: Run, monitor: str, member: Member, setting: int) -> Evidence:
+        latency = self._stopwatch.milliseconds(member, member.settings[setting])
+        return self.witness.write(run, monitor, member.scored[setting][0], member.recipe.anchors, latency)
+
+    def costs(self, member: Member) -> Figures:
+        parameters = sum(each.numel() for part in (self.module.backbone, member.head) for each in part.parameters())
+        return {"anchors": int(member.head.anchors.usable.sum()), "parameters": parameters}
+
+    @cached_property
+    def witness(self) -> Witness:
+        (_, targets), data = self.module.active[0].scored[0], self.data
+        return Witness(data.catalog.split(data.validates_on), targets, data.classes, data.catalog.scoring)
+
+    @cached_property
+    def _stopwatch(self) -> Stopwatch:
+        return Stopwatch(self.trainer, self.module, self.data.dataset(self.data.validates_on))
 
 
 def scored_split(config: Config, data: DetectionDataModule) -> str:
@@ -44,18 +77,20 @@ def scored_split(config: Config, data: DetectionDataModule) -> str:
     return WHOLE_SET if config["detections"] and not data.catalog.has_splits else config["split"]
 
 
-def costs(module: SSDModule, member: Member) -> Figures:
-    parameters = sum(parameter.numel() for part in (module.backbone, member.head) for parameter in part.parameters())
-    return {"anchors": int(member.head.anchors.usable.sum()), "parameters": parameters}
+def _monitor(config: Config, scoring: str) -> str:
+    return f"{config['split']}/{headline_figures(scoring)[0]}"
 
 
-def _score_saved(config: Config) -> Figures:
+def _score_saved(run: Run) -> None:
+    config = run.config
     data = build(config["data"], "data", need_images=False)
     records: list[Record] = data.catalog.split(scored_split(config, data))
     labels = {name: label for label, name in enumerate(data.classes)}
     detections = read_detections(Path(config["detections"]), records, data.catalog.categories)
     targets = pack(records, range(len(records)), labels, torch.float64)
-    return Scorer(data.classes, data.catalog.scoring).score(detections, targets)
+    scoring = data.catalog.scoring
+    Witness(records, targets, data.classes, scoring).write(run, _monitor(config, scoring), detections)
+    _finish(run, Scorer(data.classes, scoring).score(detections, targets), {})
 
 
 def _finish(run: Run, figures: Figures, more: Figures) -> None:

@@ -5,6 +5,7 @@ import io
 import os
 import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -29,6 +30,7 @@ class Run:
         swept: The values of the swept keys that it reads.
         group: The folder of the group that trains it, relative to its own.
         tracking_id: Its id in an experiment tracker.
+        before: If it was promoted, the score of the run that it starts from.
     """
 
     folder: Path
@@ -39,6 +41,7 @@ class Run:
     error: str = ""
     group: str = ""
     tracking_id: str = field(default_factory=lambda: uuid.uuid4().hex[:16])
+    before: float | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "Run":
@@ -161,6 +164,19 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     writer.writerow({name: _as_text(name) for name in writer.fieldnames})
     writer.writerows({name: _as_text(value) for name, value in row.items()} for row in rows)
     write_text(path, text.getvalue())
+
+
+def read_csv(path: Path) -> list[dict[str, Any]]:
+    """What `write_csv` wrote, with its numbers as numbers."""
+    with path.open(encoding="utf-8", newline="") as file:
+        return [{name: _as_value(cell) for name, cell in row.items() if cell} for row in csv.DictReader(file)]
+
+
+def _as_value(cell: str) -> Any:
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(cell)
+    return cell[1:] if _as_text(cell[1:]) == cell else cell
 
 
 def _as_text(cell: Any) -> Any:

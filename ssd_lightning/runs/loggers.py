@@ -1,11 +1,13 @@
 """The choices of the `logger` group, but for W&B's. Each run has a logger of its own."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
-import numpy as np
+from PIL import Image
 
 from ssd_lightning.errors import UserError
 from ssd_lightning.runs.folder import Figures, Run, Status
@@ -16,7 +18,7 @@ from ssd_lightning.structures import Detections
 class Picture:
     """A validation image, with its objects (at a score of 1) and its best detections, in its pixels."""
 
-    image: np.ndarray
+    image: Image.Image
     objects: Detections
     detections: Detections
 
@@ -31,10 +33,26 @@ class Outcome:
     classes: Sequence[str]
 
 
+@dataclass
+class Summary:
+    """A sweep's report.
+
+    Attributes:
+        id: The same each time that the sweep is summed up.
+        plots: Plotly's figures, by name.
+    """
+
+    folder: Path
+    id: str
+    conclusion: Sequence[str]
+    rows: Sequence[Mapping[str, Any]]
+    plots: Mapping[str, Mapping[str, Any]]
+
+
 class Logger:
     """Logs nowhere: every run folder has its `history.csv` and `metrics.json` anyway.
 
-    Both methods get the whole history, a row for each epoch, so that a logger can catch up after a resume.
+    `update` and `finish` get the whole history, a row for each epoch, so that a logger can catch up after a resume.
     """
 
     def update(self, run: Run, history: Sequence[Figures]) -> None:
@@ -42,6 +60,9 @@ class Logger:
 
     def finish(self, run: Run, history: Sequence[Figures], outcome: Outcome) -> None:
         """The run has ended."""
+
+    def conclude(self, summary: Summary) -> None:
+        """The sweep has ended. Called in the command's own process, on a logger that has no run."""
 
 
 class TensorBoardLogger(Logger):
@@ -73,3 +94,9 @@ class TensorBoardLogger(Logger):
         for name, value in figures.items():
             self._writer.add_scalar(name, value, int(epoch))
         self._writer.flush()
+
+
+def sync_command(out: Path) -> str | None:
+    """What uploads the offline W&B runs below `out`, if there are any."""
+    patterns = [pattern for pattern in ("wandb/offline-run-*", "*/wandb/offline-run-*") if any(out.glob(pattern))]
+    return " ".join(["wandb sync", *(f"{shlex.quote(str(out))}/{each}" for each in patterns)]) if patterns else None

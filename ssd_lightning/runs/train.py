@@ -1,35 +1,34 @@
 """Training a group, from its run folders to their results."""
 
-from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
-import torch
 from pytorch_lightning.plugins.environments import ClusterEnvironment
 
-from ssd_lightning.data import DetectionDataModule
-from ssd_lightning.data.augment import resize
-from ssd_lightning.data.records import pack
 from ssd_lightning.errors import UserError
+from ssd_lightning.files import digest, file_digest
 from ssd_lightning.runs import assemble
 from ssd_lightning.runs.checkpoint import Checkpoint
-from ssd_lightning.runs.config import build
-from ssd_lightning.runs.evaluate import costs
+from ssd_lightning.runs.config import Config, build
+from ssd_lightning.runs.evaluate import Examiner
 from ssd_lightning.runs.folder import Group
-from ssd_lightning.runs.loggers import Outcome, Picture
+from ssd_lightning.runs.loggers import Outcome
 from ssd_lightning.runs.progress import ProgressFile
 from ssd_lightning.runs.provenance import environment, identity
 from ssd_lightning.runs.recorder import AtomicCheckpointIO, Recorder
-from ssd_lightning.structures import Detections
 from ssd_lightning.training.member import Stop
 
-_PICTURES, _PICTURE_SIDE, _SPARE_DETECTIONS = 4, 480, 5
+
+def with_start(fingerprint: str, config: Config) -> str:
+    """The data's fingerprint, with that of the checkpoint that the training starts from."""
+    return digest(fingerprint, config["checkpoint"] and file_digest(Path(config["checkpoint"])))
 
 
 def train_group(group: Group, cluster: ClusterEnvironment | None = None) -> None:
     """Trains, or resumes, and then scores every run's best weights under its own NMS settings."""
     configs = [runs[0].config for runs in group.trainings]
     data = assemble.training_data(configs[0])
-    fingerprint = data.catalog.fingerprint("train", "val")
+    fingerprint = with_start(data.catalog.fingerprint("train", "val"), configs[0])
     if any(
         identity(config, fingerprint) != runs[0].identity for config, runs in zip(configs, group.trainings, strict=True)
     ):
@@ -53,10 +52,13 @@ def train_group(group: Group, cluster: ClusterEnvironment | None = None) -> None
         if not group.waiting(runs):
             member.stop = Stop("failed", "")  # nothing is left to score
         elif not member.stop:
-            bests[member] = Checkpoint.load(runs[0].best, trust=True)
-            bests[member].restore(module, member)
+            bests[member] = best = Checkpoint.load(runs[0].best, trust=True)
+            member.ema = None
+            member.head.load_state_dict(best.head)
+            if not isinstance(best.backbone, str):
+                module.backbone.load_state_dict(best.backbone)
             settings = [build(run.config["nms"], "nms") for run in group.waiting(runs)]
-            just_scored = member.figures and bests[member].epoch == history[-1]["epoch"]
+            just_scored = member.figures and best.epoch == history[-1]["epoch"]
             unscored |= not just_scored or settings != member.settings
             member.settings = settings
     if unscored:
@@ -64,42 +66,19 @@ def train_group(group: Group, cluster: ClusterEnvironment | None = None) -> None
     if not trainer.is_global_zero:
         return
 
-    pictures, seconds = _Pictures(data, trainer.world_size), round(recorder.seconds, 1)
+    examiner, seconds = Examiner(trainer, module, data), round(recorder.seconds, 1)
     for member, runs, history in zip(module.members, group.trainings, recorder.histories, strict=True):
         for index, run in enumerate(group.waiting(runs)):
             outcome = Outcome(member.stop.status if member.stop else "finished", {}, [], data.classes)
             if not member.stop:
-                replace(bests[member], config=run.config).save(run.best)
+                evidence = examiner.write(run, run.config["monitor"], member, index)
+                replace(bests[member], config=run.config, score=evidence["diagnosis"]["threshold"]).save(run.best)
                 outcome.metrics = {f"val/{name}": value for name, value in member.figures[index].items()}
-                outcome.metrics |= {"epoch": bests[member].epoch, **costs(module, member), "seconds": seconds}
-                outcome.pictures = pictures(member.samples[index])
+                outcome.metrics |= {"epoch": bests[member].epoch, **examiner.costs(member), "seconds": seconds}
+                outcome.pictures = examiner.witness.pictures(member.scored[index][0])
                 run.write_metrics(outcome.metrics)
             elif outcome.status == "failed":
                 run.group = ""  # the others trained on without it, so another try starts afresh
             run.write_history(history)
             recorder.loggers[run.identity].finish(run, history, outcome)
             run.end(outcome.status, member.stop.error if member.stop else "")
-
-
-class _Pictures:
-    """The first images of this rank's first validation batch, made small."""
-
-    def __init__(self, data: DetectionDataModule, ranks: int) -> None:
-        dataset, self.images = data.dataset("val"), []
-        for index in range(0, len(dataset), ranks)[: min(_PICTURES, data.batch_size // ranks)]:
-            image, targets = (
-                dataset.image(index),
-                pack([dataset.records[index]], [index], dataset.labels, torch.float32),
-            )
-            scale = min(1, _PICTURE_SIDE / max(image.shape))
-            small = resize(image, (max(1, round(image.shape[0] * scale)), max(1, round(image.shape[1] * scale))))
-            objects = Detections(targets.boxes * scale, torch.ones(len(targets.labels)), targets.labels, targets.image)
-            self.images.append((small, objects, scale))
-
-    def __call__(self, batch: Detections) -> Sequence[Picture]:
-        pictures = []
-        for place, (image, objects, scale) in enumerate(self.images):
-            found = batch[batch.image == place][: len(objects) + _SPARE_DETECTIONS]
-            found.boxes = found.boxes * scale
-            pictures.append(Picture(image, objects, found))
-        return pictures

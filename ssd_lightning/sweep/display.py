@@ -15,9 +15,9 @@ from rich.text import Text
 
 from ssd_lightning.errors import UserError
 from ssd_lightning.files import read_json
+from ssd_lightning.report.table import number
 from ssd_lightning.runs.config import label
 from ssd_lightning.runs.folder import Run
-from ssd_lightning.sweep.results import number
 
 Progress = dict[str, Any]
 
@@ -94,7 +94,7 @@ def _milestones(states: list[tuple[Run, Progress]]) -> dict[str, str]:
         elif progress["epoch"]:
             runs = [run for run, other in states if other is progress]
             who = runs[0].name if len(runs) == 1 else f"{len(runs)} variants"
-            best = number(max(progress["scores"].values(), default=None)) or "none yet"
+            best = number(max(progress.get("scores", {}).values(), default=None)) or "none yet"
             lines[f"{path} {progress['epoch']}"] = (
                 f"Epoch {_epoch(progress)} of {who}: best {best}, {_left(progress)} left"
             )

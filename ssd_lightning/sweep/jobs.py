@@ -15,12 +15,14 @@ class Job:
     swept: The values of the swept keys that it reads.
     typed: For each typed key, None if it is read, or else why not.
     identity: Stands for its config, data and code, once it is checked.
+    before: If it is promoted, the score of the run that it starts from.
     """
 
     config: Config
     swept: dict[str, Any] = field(default_factory=dict)
     typed: dict[str, UserError | None] = field(default_factory=dict)
     identity: str = ""
+    before: float | None = None
 
     @classmethod
     def of(cls, config: Config, top: Sequence[str], typed: Sequence[str], swept: Mapping[str, Any]) -> "Job":
@@ -50,10 +52,10 @@ def require_read(jobs: Sequence[Job]) -> None:
 
 def _unread(config: Config, top: Sequence[str], key: str) -> tuple[str, UserError] | None:
     """The part of `key` that nothing reads, and the error that says so."""
-    if key == "anchors.zoom" and config["anchors"].get("scales") is not None:
+    if key == "anchors.zoom" and config.get("anchors", {}).get("scales") is not None:
         return key, UserError("anchors.zoom has no effect beside anchors.scales: change those, or set them to null.")
-    if key == "optimizer.backbone_rate" and (
-        config["backbone"].get("frozen") or not config["backbone"].get("pretrained")
+    if key == "optimizer.backbone_rate" and "optimizer" in config and (
+        config["backbone"].get("frozen") or not (config["backbone"].get("pretrained") or config["checkpoint"])
     ):
         return key, UserError(f"{key} is for a pretrained backbone that is trained: add backbone.frozen=false.")
     node: Any = config

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning_fabric.plugins.environments.lightning import find_free_network_port
 
 from ssd_lightning.runs.config import Config
 from ssd_lightning.runs.folder import Group
@@ -82,6 +81,8 @@ class _Worker:
         if trainer["accelerator"] == "cuda":
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
         if ranks > 1:
+            from lightning_fabric.plugins.environments.lightning import find_free_network_port
+
             environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port()), "NODE_RANK": "0"}
             environment.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
         context = multiprocessing.get_context("forkserver")

@@ -13,11 +13,12 @@ from contextlib import redirect_stderr
 from pathlib import Path
 
 import submitit
-from pytorch_lightning.plugins.environments import SLURMEnvironment
 from submitit.core.utils import FailedJobError
 
 from ssd_lightning.errors import UserError
 from ssd_lightning.files import read_json, write_json, write_text
+from ssd_lightning.report.page import write_report
+from ssd_lightning.report.study import Study
 from ssd_lightning.runs.config import Config
 from ssd_lightning.runs.folder import Group
 from ssd_lightning.settings import Count, Positive, Whole, checked
@@ -128,6 +129,8 @@ class _Task(submitit.helpers.Checkpointable):
                 for run in group.runs:
                     if run.status == "failed" and group.owns(run):
                         run.end("pending")
+        from pytorch_lightning.plugins.environments import SLURMEnvironment
+
         failure = attempt(work, folder, cluster=SLURMEnvironment(auto_requeue=False))
         if failure:
             while preempted.wait(1):
@@ -138,8 +141,10 @@ class _Task(submitit.helpers.Checkpointable):
                     group = Group.read(folder)
                     if not failure.divisible or len(group.trainings) == 1:
                         group.fail(failure.error)
-        if (out / "sweep.json").exists() and (failure or os.environ["SLURM_PROCID"] == "0"):
-            write_results(out)
+        listed = (out / "sweep.json").exists() and (failure or os.environ["SLURM_PROCID"] == "0")
+        if listed and all(run.status != "pending" for run in write_results(out)):
+            with writing(out):
+                write_report(Study([out]), out)
         if failure:
             sys.exit(1)  # which ends the other ranks
 

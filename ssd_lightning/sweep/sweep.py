@@ -7,17 +7,19 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from rich.console import Console
 
+from ssd_lightning.commands.base import Command
 from ssd_lightning.errors import UserError, describe
-from ssd_lightning.runs.assemble import ranks
-from ssd_lightning.runs.config import Config
+from ssd_lightning.report.page import write_report
+from ssd_lightning.report.study import Study
+from ssd_lightning.report.terminal import ranked_table
+from ssd_lightning.runs.config import build, ranks
 from ssd_lightning.runs.folder import Group, Run
-from ssd_lightning.runs.wandb_logger import sync_command
-from ssd_lightning.sweep.commands import Command
+from ssd_lightning.runs.loggers import sync_command
 from ssd_lightning.sweep.display import display
 from ssd_lightning.sweep.executor import Executor
 from ssd_lightning.sweep.jobs import Job, require_read
 from ssd_lightning.sweep.plan import plan
-from ssd_lightning.sweep.results import figures_table, list_runs, ranked_table, write_results
+from ssd_lightning.sweep.results import list_runs, write_results, writing
 from ssd_lightning.sweep.resume import carry_over
 from ssd_lightning.sweep.slurm import queued_job
 from ssd_lightning.sweep.worker import attempt
@@ -54,6 +56,7 @@ class Sweep(ExitStack):
         """Gives checked jobs their run folders, or finds the ones that they have."""
         self._lock()
         for job in jobs:
+            self.keys += [key for key in job.swept if key not in self.keys]
             if job.identity in self.runs:
                 continue
             self.runs[job.identity] = run = self._run_for(job)
@@ -99,11 +102,11 @@ class Sweep(ExitStack):
                 group.save()
             elif not self.executor.machine.remote:
                 raise UserError(f"SLURM job {job} is working in out={self.out}: wait for it, or scancel it.")
-        if not here or not groups:
+        if not (here or self.command.light) or not groups:
             self.console.print(_summary(jobs, groups))
         try:
             with display(self.console, [run for group in groups for run in group.runs]):
-                if here and ranks(jobs[0].config) == 1:
+                if self.command.light or (here and ranks(jobs[0].config) == 1):
                     for group in groups:
                         self._run_here(group)
                 else:
@@ -119,18 +122,18 @@ class Sweep(ExitStack):
     def report(self) -> bool:
         """Prints the results. Gives whether every run finished."""
         runs, say = list(self.runs.values()), self.console.print
-        config = runs[0].config
-        on_test = any(_on_test(run.config) for run in runs)
-        if self.single:
-            say(figures_table(runs[0]))
-        else:
-            say("", ranked_table(runs, self.keys, config.get("monitor"), ranked=not on_test), "")
-            if on_test:
-                say("These are test scores, so the rows are not ranked: choose among variants on validation data.")
         for run in runs:
             if run.status != "finished":
                 say(f"{run.name} {run.status}: {run.error}")
-        say(f"Results: {self.out / ('metrics.json' if self.single else 'results.csv')}")
+        if self.single:
+            say(*self.command.shown(runs[0]), f"Results: {self.out / 'metrics.json'}", sep="\n")
+        else:
+            with writing(self.out):
+                summary = write_report(study := Study([self.out]), self.out)
+            say("", ranked_table(study), "", *summary.conclusion, sep="\n")
+            say(f"Report: {self.out / 'report.html'}\nResults: {self.out / 'results.csv'}")
+            if logger := build(runs[0].config.get("logger"), "logger"):
+                logger.conclude(summary)
         if command := sync_command(self.out):
             say(f"W&B logged offline. To upload: {command}")
         return all(run.status == "finished" for run in runs)
@@ -160,7 +163,7 @@ class Sweep(ExitStack):
             folder = next(self.out.glob(f"*_{job.identity}"), self.out / job.folder_name)
         if (folder / "run.json").exists():
             return Run.read(folder)
-        return Run(folder, job.identity, self.out.name, job.swept)
+        return Run(folder, job.identity, self.out.name, job.swept, before=job.before)
 
     def _lock(self) -> None:
         if self._locked:
@@ -180,8 +183,3 @@ def _summary(jobs: Sequence[Job], groups: Sequence[Group]) -> str:
     done = variants - {run.identity for group in groups for run in group.runs}
     trainings = sum(len(group.trainings) for group in groups)
     return f"Variants: {len(variants)}, of which done: {len(done)}. Trainings: {trainings}. Groups: {len(groups)}."
-
-
-def _on_test(config: Config) -> bool:
-    split = config.get("split", "val")
-    return "test" in str(config["data"].get("val") if split == "val" else split)

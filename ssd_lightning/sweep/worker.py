@@ -14,7 +14,7 @@ import torch
 
 from ssd_lightning.errors import UserError, describe
 from ssd_lightning.runs.folder import Group
-from ssd_lightning.training.module import is_out_of_memory
+from ssd_lightning.training.hardware import is_out_of_memory
 
 Work = Callable[..., None]
 

@@ -22,6 +22,7 @@ class Match:
     index: Tensor  # its object's row in `targets`, or -1 for none
     ignored: Tensor | None = None  # where a box with no object is no negative either
     quality: Tensor | None = None  # the score that a positive should get, if the matcher has a view on it
+    forced: Tensor | None = None  # where a positive is one only so that its object has a box
 
     @cached_property
     def positive(self) -> Tensor:
@@ -63,12 +64,11 @@ def strongest_claims(
     step = max(1, _PAIRS_AT_ONCE // len(anchors))
     for start in range(0, objects, step):
         rows = slice(start, min(start + step, objects))
-        claims, image = claim(rows).where(anchors.usable, -1), targets.image[rows]
+        claims, image = anchors.masked(claim(rows), -1), targets.image[rows]
         into = image[:, None].expand_as(claims)
         before, strongest = strongest, strongest.scatter_reduce(0, into, claims, "amax")
         row = torch.arange(rows.start, rows.stop, device=claims.device, dtype=claims.dtype)[:, None]
-        first = torch.full_like(winner, objects).scatter_reduce_(
-            0, into, row.where(claims == strongest[image], objects), "amin"
-        )
+        turn = strongest[image].ne_(claims).mul_(objects).add_(row)  # beyond every row, unless the claim is strongest
+        first = torch.full_like(winner, objects).scatter_reduce_(0, into, turn, "amin")
         winner = first.where(strongest > before, winner)
     return strongest, winner.long()

@@ -11,7 +11,8 @@ from ssd_lightning.settings import Count, Fraction, NonNegative, component
 from ssd_lightning.structures import Targets
 from ssd_lightning.training.match import Match, strongest_claims
 
-_NEVER = -(2**62)  # how much an object likes a box that it may not have
+_NEVER = -(2**59)  # an object likes a box that it may not have less than this
+_BLOCK = 64
 
 
 @component
@@ -39,16 +40,18 @@ class SSDMatcher:
 
         def claim(rows: slice) -> Tensor:
             overlap = iou(targets.boxes[rows, None], anchors.boxes)
-            wishes.append(_liking(targets.boxes[rows], overlap, anchors).topk(choices))
+            wishes.append(_wishes(targets.boxes[rows], overlap, anchors, choices))
             return overlap
 
         overlap, index = strongest_claims(claim, anchors, targets)
-        index = index.where(overlap > self.threshold, -1)
+        match = Match(targets, index.where(overlap > self.threshold, -1))
+        match.ignored = None if self.ignore_above is None else overlap > self.ignore_above
         if wishes:
             liking, boxes = map(torch.cat, zip(*wishes, strict=True))
             forced = _one_to_one(liking, boxes, targets, len(anchors))
-            index = forced.where(forced >= 0, index)
-        return Match(targets, index, None if self.ignore_above is None else overlap > self.ignore_above)
+            match.forced = (forced >= 0) & (forced != match.index)
+            match.index = forced.where(match.forced, match.index)
+        return match
 
 
 @component
@@ -62,6 +65,8 @@ class ATSSMatcher:
     cells: Count = 9
 
     def __call__(self, anchors: DefaultBoxes, targets: Targets, predictions: Predictions | None = None) -> Match:
+        left_out = anchors.usable.new_zeros(len(targets.labels) + 1)
+
         def claim(rows: slice) -> Tensor:
             boxes = targets.boxes[rows]
             overlap, near = iou(boxes[:, None], anchors.boxes), []
@@ -72,9 +77,11 @@ class ATSSMatcher:
             mean = (overlap * candidate).sum(dim=1, keepdim=True) / count
             variance = ((overlap - mean) * candidate).square().sum(dim=1, keepdim=True) / (count - 1).clamp(min=1)
             chosen = candidate & (overlap >= mean + variance.sqrt()) & _inside(boxes, anchors)
-            return overlap.where(_or_best(chosen, boxes, anchors), -1)
+            left_out[rows] = ~chosen.any(dim=1)
+            return overlap.where(_or_best(chosen, boxes, anchors, overlap), -1)
 
-        return Match(targets, strongest_claims(claim, anchors, targets)[1])
+        _, index = strongest_claims(claim, anchors, targets)
+        return Match(targets, index, forced=left_out[index])
 
 
 @component
@@ -133,26 +140,35 @@ def _one_to_one(liking: Tensor, wishes: Tensor, targets: Targets, boxes: int) ->
     return forced[:, :boxes]
 
 
-def _liking(boxes: Tensor, overlap: Tensor, anchors: DefaultBoxes) -> Tensor:
-    """[rows, A], whole numbers that rank the default boxes by IoU, equal ones by nearness, and then by their order.
+def _wishes(boxes: Tensor, overlap: Tensor, anchors: DefaultBoxes, count: int) -> tuple[Tensor, Tensor]:
+    """Each object's best default boxes and how much it likes them, both [rows, count]: by IoU, then by nearness.
 
     Ties are common: all the boxes of one area inside a large object, or around a small one. An arbitrary
     choice among them is one that the head cannot learn, and one that would change with the batch.
     """
-    fit = (overlap - 1e-4 * _distance(boxes, anchors)) * 2**40
-    rank = fit.long() * 2**20 - torch.arange(len(anchors), device=boxes.device)
-    return rank.where(anchors.usable, _NEVER)
+    fit = anchors.masked(_distance(boxes, anchors).mul_(-1e-4).add_(overlap), -1)
+    # The best boxes lie in the blocks whose own best are best, which are far fewer to sort.
+    blocks = F.pad(fit, (0, -len(anchors) % _BLOCK), value=-1).unflatten(1, (-1, _BLOCK))
+    _, chosen = _best(blocks.amax(dim=2), torch.arange(blocks.shape[1], device=fit.device), count)
+    places = chosen[..., None] * _BLOCK + torch.arange(_BLOCK, device=fit.device)
+    return _best(blocks.flatten(1).gather(1, places.flatten(1)), places.flatten(1), count)
 
 
-def _or_best(chosen: Tensor, boxes: Tensor, anchors: DefaultBoxes) -> Tensor:
+def _best(values: Tensor, places: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Each row's largest values, as whole numbers in which the earlier place breaks a tie, and their places."""
+    ranks = ((values * 2**40).long() * 2**20 - places).topk(min(count, values.shape[1])).values
+    return ranks, -ranks % 2**20
+
+
+def _or_best(chosen: Tensor, boxes: Tensor, anchors: DefaultBoxes, overlap: Tensor | None = None) -> Tensor:
     """On a coarse grid a small object may hold no centre. It gets its best default box, so that it is learnt."""
-    best = _top(_liking(boxes, iou(boxes[:, None], anchors.boxes), anchors), 1)
-    return chosen.where(chosen.any(dim=1, keepdim=True), best)
+    _, best = _wishes(boxes, iou(boxes[:, None], anchors.boxes) if overlap is None else overlap, anchors, 1)
+    return chosen.scatter(1, best, chosen.gather(1, best) | ~chosen.any(dim=1, keepdim=True))
 
 
 def _distance(boxes: Tensor, anchors: DefaultBoxes) -> Tensor:
     (x, y), (anchor_x, anchor_y) = centres(boxes).T[..., None], centres(anchors.boxes).T.contiguous()
-    return (x - anchor_x).square() + (y - anchor_y).square()
+    return (x - anchor_x).square_().add_((y - anchor_y).square_())
 
 
 def _inside(boxes: Tensor, anchors: DefaultBoxes) -> Tensor:

@@ -62,7 +62,7 @@ class Member(nn.Module):
     Attributes:
         settings: The NMS settings that an evaluation scores, all from one forward pass.
         figures: The last evaluation's figures, for each of those.
-        samples: Its detections in the first batch, for each of those.
+        scored: The detections and objects behind each of those.
         totals: Sums over this epoch's steps of the class loss, box loss, positives, objects and 1.
     """
 
@@ -77,7 +77,7 @@ class Member(nn.Module):
         self.stop: Stop | None = None
         self.settings: Sequence[NMS] = [NMS()]
         self.figures: list[dict[str, float]] = []
-        self.samples: list[Detections] = []
+        self.scored: list[tuple[Detections, Targets]] = []
         self.totals = torch.zeros(5)
 
     def training_loss(self, maps: Maps, targets: Targets) -> Tensor:
@@ -89,7 +89,7 @@ class Member(nn.Module):
 
     def start_evaluation(self) -> None:
         self._loss, self._scorers = MeanLoss(), [Scorer(self.classes, self.scoring) for _ in self.settings]
-        self.samples = []
+        self.scored = []
 
     def evaluate(self, maps: Maps, targets: Targets, learnable: Targets) -> None:
         """Add a batch. `targets` has all objects in pixels, and `learnable` is what the loss sees of them."""
@@ -99,7 +99,6 @@ class Member(nn.Module):
         found = [nms(predictions.boxes, predictions.scores).scaled(targets.sizes) for nms in self.settings]
         for scorer, detections in zip(self._scorers, found, strict=True):
             scorer.update(detections, targets)
-        self.samples = self.samples or found
 
     def finish_evaluation(self) -> None:
         loss = float(self._loss.compute())
@@ -107,6 +106,7 @@ class Member(nn.Module):
             {name: float(value) for name, value in scorer.compute().items()} | {"loss": loss}
             for scorer in self._scorers
         ]
+        self.scored = [scorer.scored for scorer in self._scorers]
         del self._loss, self._scorers
         if not math.isfinite(loss):
             self.stop = DIVERGED

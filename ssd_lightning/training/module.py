@@ -18,7 +18,7 @@ from ssd_lightning.model.warp import warp
 from ssd_lightning.structures import Batch, Detections, Maps
 from ssd_lightning.training.batchnorm import SyncBatchNorm, tolerating_single_values
 from ssd_lightning.training.ema import EMA
-from ssd_lightning.training.hardware import best_memory_format, keep_freed_memory
+from ssd_lightning.training.hardware import best_memory_format, is_out_of_memory, keep_freed_memory
 from ssd_lightning.training.member import DIVERGED, Member, Recipe, Stop
 from ssd_lightning.training.randomness import own_stream
 from ssd_lightning.training.schedules import Cosine, Schedule
@@ -62,9 +62,9 @@ class SSDModule(pl.LightningModule):
             with own_stream(seed):
                 member = Member(recipe, backbone.maps, classes, scoring)
             member.settings = [nms]
-            member.ema = EMA(self._averaged(member), recipe.ema) if recipe.ema else None
             self.members.append(member)
         self.group = nn.ModuleList(self.members)
+        self.restart_averages()
         self._taps = sorted({place for member in self.members for place in member.head.pyramid.taps})
         self._format = torch.contiguous_format
 
@@ -74,18 +74,29 @@ class SSDModule(pl.LightningModule):
 
     def forward(self, images: Tensor) -> list[Predictions]:
         """Each member's predictions for uint8 images of the backbone's size."""
-        maps = self._extract(images)
+        maps = self.extract(images)
         return [member.head(maps) for member in self.members]
+
+    def extract(self, images: Tensor) -> Maps:
+        """The maps that some member reads, in the precision that it computes in."""
+        maps, device = self.backbone(images.contiguous(memory_format=self._format)), images.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.backbone.mean.dtype
+        return {place: maps[place].to(dtype) for place in self._taps}
 
     def extractor(self) -> Extractor | None:
         """What a data module needs to cache the backbone's maps, if they never change."""
 
         def extract(images: Tensor) -> Maps:
             with torch.no_grad(), self.trainer.precision_plugin.forward_context():
-                return self._extract(images.to(self.device))
+                return self.extract(images.to(self.device))
 
         backbone = self.backbone
         return Extractor(extract, backbone.name, backbone.checksum()) if backbone.frozen else None
+
+    def restart_averages(self) -> None:
+        """From the weights as they are now."""
+        for member in self.members:
+            member.ema = EMA(self._averaged(member), member.recipe.ema) if member.recipe.ema else None
 
     def setup(self, stage: str) -> None:
         precision = str(self.trainer.precision)
@@ -203,17 +214,11 @@ class SSDModule(pl.LightningModule):
         checkpoint["state_dict"] = self.backbone.state_dict(prefix="backbone.") | checkpoint["state_dict"]
 
     def _maps(self, batch: Batch) -> Maps:
-        maps = batch.maps or {} if batch.images is None else self._extract(batch.images)
+        maps = batch.maps or {} if batch.images is None else self.extract(batch.images)
         return {
             place: (map_ if batch.views is None else warp(map_, batch.views)).contiguous(memory_format=self._format)
             for place, map_ in maps.items()
         }
-
-    def _extract(self, images: Tensor) -> Maps:
-        """The maps that some member reads, in the precision that it computes in."""
-        maps, device = self.backbone(images.contiguous(memory_format=self._format)), images.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.backbone.mean.dtype
-        return {place: maps[place].to(dtype) for place in self._taps}
 
     def _owned(self, member: Member) -> list[nn.Module]:
         return [member.head] if self.backbone.frozen else [member.head, self.backbone]
@@ -250,7 +255,3 @@ class SSDModule(pl.LightningModule):
                 member.stop = next(filter(None, stops), None)
         if not self.active:
             self.trainer.should_stop = True
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from ssd_lightning.cli.help import COMMANDS
 from tests.helpers import TINY, snapshot, voc_object, write_voc
 
 
@@ -66,11 +67,11 @@ def test_a_users_own_files_are_not_overwritten(ssd, tmp_path):
     assert (tmp_path / "config.yaml").read_text() == "mine"
 
 
-@pytest.mark.parametrize("command", [[], ["--help"], ["train", "--help"], ["eval", "-h"]])
+@pytest.mark.parametrize("command", [[], ["--help"], ["eval", "-h"], *([command, "--help"] for command in COMMANDS)])
 def test_help_fits_a_screen_and_shows_examples(ssd, command):
     lines = ssd(*command).out.splitlines()
     assert len(lines) <= 24
-    assert any(line.startswith("  ssd ") and "=" in line for line in lines)
+    assert any(line.startswith("  ssd ") for line in lines)
 
 
 def test_help_and_our_hydra_plugins_do_not_import_torch():

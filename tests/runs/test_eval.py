@@ -63,7 +63,7 @@ def test_a_sweep_of_nms_is_one_forward_pass(ssd, trained, monkeypatch):
     [group], seen, forward = Path("o/groups").iterdir(), [], Backbone.forward
     monkeypatch.setattr(Backbone, "forward", lambda self, images: seen.append(len(images)) or forward(self, images))
     evaluate_group(Group.read(group.resolve()))
-    assert sum(seen) == 1 + 64  # one image measures the maps
+    assert sum(seen) - seen.count(1) == 64  # single images measure the maps and the latency
 
 
 @pytest.mark.parametrize(

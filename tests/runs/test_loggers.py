@@ -26,10 +26,25 @@ def test_with_no_login_each_variant_gets_a_whole_offline_wandb_run(ssd):
     assert metrics(folder).items() <= last.summary.items()
     assert last.exit_codes == [0]
 
-    assert len(list(last.files.glob("media/images/**/*.jpg"))) == 4
+    assert len(list(last.files.glob("media/images/**/*.jpg"))) == 6
     layers = [json.loads(path.read_text()) for path in last.files.glob("media/metadata/**/*.json")]
-    assert len(layers) == 8
+    assert len(layers) == 12
     assert {box["domain"] for layer in layers for box in layer["box_data"]} == {"pixel"}
+
+    summary = offline_run(Path("my-sweep"))
+    assert (summary.run.display_name, summary.run.run_group) == ("summary", "my-sweep")
+    [logged] = summary.files.glob("media/table/**/*.json")
+    content = json.loads(logged.read_text())
+    verdicts = [row[content["columns"].index("verdict")] for row in content["data"]]
+    assert verdicts == [row["verdict"] for row in table("my-sweep/variants.csv")]
+    assert "seed noise is unmeasured" in next(summary.files.glob("media/html/**/*.html")).read_text()
+    assert any("nms.iou" in path.name for path in summary.files.glob("media/plotly/**/*.json"))
+
+
+def test_a_checkpoint_is_an_artifact_on_request(ssd):
+    ssd("train", *TINY, "logger=wandb", "logger.checkpoints=true", "out=o")
+    [artifact] = offline_run(Path("o")).artifacts
+    assert [Path(entry.local_path) for entry in artifact.manifest.contents] == [Path("o/best.ckpt").resolve()]
 
 
 def test_tensorboard_gets_the_curves(ssd):

@@ -1,4 +1,4 @@
-"""With a login, against a stand-in for the service. Workers are new processes, so each reads these settings."""
+"""With a login, against a stand-in for the service."""
 
 import os
 import subprocess
@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import wandb
 import yaml
 
 from tests.helpers import TINY, metrics, table
@@ -18,11 +19,14 @@ SWEEP = ("train", "-m", *TINY, "logger=wandb", "anchors.k=1,3", "out=o")
 
 @pytest.fixture
 def server(monkeypatch):
+    wandb.teardown()  # this process logs the summary, and would keep an earlier test's settings
+    monkeypatch.setattr("ssd_lightning.runs.wandb_logger._unreachable", False)
     monkeypatch.delenv("WANDB_SERVICE", raising=False)
     with WandbServer() as server:
         monkeypatch.setenv("WANDB_BASE_URL", server.url)
         monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
         yield server
+        wandb.teardown()
         server.shutdown()
 
 
@@ -38,8 +42,9 @@ def test_each_variant_is_one_run_that_a_resume_continues(ssd, server):
     assert [(run["displayName"], run["groupName"]) for run in server.runs.values()] == [
         ("anchors.k=1", "o"),
         ("anchors.k=3", "o"),
+        ("summary", "o"),
     ]
-    for run, row in zip(server.runs, table("o/results.csv"), strict=True):
+    for run, row in zip(server.runs, table("o/results.csv"), strict=False):
         assert epochs(server.history(run)) == [1, 2]
         assert metrics(Path("o") / row["run"]).items() <= server.summary(run).items()
 

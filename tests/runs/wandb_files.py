@@ -29,12 +29,13 @@ def offline_run(folder):
     def plain(items):
         return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
 
-    [run] = (record.run for record in found if record.HasField("run"))
+    run = next(record.run for record in found if record.HasField("run"))
     return SimpleNamespace(
         run=run,
         files=path.parent / "files",
         config=plain(run.config.update),
         history=[plain(record.history.item) for record in found if record.HasField("history")],
         summary=plain(item for record in found for item in record.summary.update),
+        artifacts=[record.artifact for record in found if record.HasField("artifact")],
         exit_codes=[record.exit.exit_code for record in found if record.HasField("exit")],
     )

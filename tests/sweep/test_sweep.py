@@ -38,7 +38,7 @@ def test_the_table_is_in_launch_order_and_the_screen_is_ranked(ssd):
     for row in rows:
         assert re.fullmatch(r"[A-Za-z0-9._-]+", row["run"])
         assert {name: float(row[name]) for name in metrics(f"o/{row['run']}")} == metrics(f"o/{row['run']}")
-    shown = re.findall(r"^\d +\[\S+ +\S+ +\S+ +(\S+)", said, re.MULTILINE)
+    shown = re.findall(r"^ *\d +\[\S+ +\S+ +\S+ +(\S+)", said, re.MULTILINE)
     assert shown == sorted((f"{float(row['val/voc07_map']):.4f}" for row in rows), reverse=True)
     assert_same(*(weights(f"o/{row['run']}") for row in rows[:2]))  # NMS never changes the weights
     assert rows[0]["val/mar_100"] != rows[1]["val/mar_100"]
@@ -134,7 +134,7 @@ def test_a_change_is_never_mistaken_for_the_old_run_and_never_overwrites_it(ssd,
     ssd(*command, "out=single")
     ssd(*command, "-m", "anchors.k=1,3", "out=sweep")
     single, sweep, first_table = snapshot("single"), snapshot("sweep"), Path("sweep/results.csv").read_bytes()
-    del sweep[Path("sweep/results.csv")], sweep[Path("sweep/sweep.json")]
+    sweep = {path: content for path, content in sweep.items() if path.parent != Path("sweep")}
     if what == "config":
         command.append("optimizer.lr=0.5")
     elif what == "data":
@@ -163,7 +163,7 @@ def test_it_writes_only_below_a_new_dated_folder(ssd, tmp_path):
     [outputs] = tmp_path.iterdir()
     [out] = outputs.iterdir()
     assert re.match(r"outputs/\d{4}-\d\d-\d\d_", out.relative_to(tmp_path).as_posix())
-    assert shlex.split(said.splitlines()[-1])[-3:] == ["wandb", "sync", f"{out}/*/wandb/offline-run-*"]
+    assert shlex.split(said.splitlines()[-1])[-2:] == [f"{out}/wandb/offline-run-*", f"{out}/*/wandb/offline-run-*"]
 
 
 @pytest.mark.parametrize(("folder", "monitor"), [("bccd", "val/voc07_map"), ("coco-mini", "val/map")])

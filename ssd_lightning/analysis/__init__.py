@@ -1,0 +1,1 @@
+"""Judging and fitting default boxes on labels alone."""

@@ -1,0 +1,82 @@
+"""What the commands that make run folders have in common."""
+
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from rich.console import RenderableType
+
+from ssd_lightning.data import Catalog
+from ssd_lightning.errors import UserError
+from ssd_lightning.report.terminal import figures_table
+from ssd_lightning.runs.config import Config
+from ssd_lightning.runs.folder import Run
+from ssd_lightning.runs.provenance import NO_EFFECT, identity
+from ssd_lightning.sweep.devices import Machine
+from ssd_lightning.sweep.jobs import Job
+
+T = TypeVar("T")
+
+
+class Command(ABC):
+    """Attributes:
+    keys: Its top-level keys.
+    work: What a worker does with one of its groups.
+    light: Its work is done in the command's own process.
+    notes: What the user should know about the data.
+    """
+
+    keys: tuple[str, ...]
+    work: ClassVar[Callable[..., None]]
+    light: ClassVar[bool] = False
+
+    def __init__(self) -> None:
+        self.notes: dict[str, None] = {}
+        self._done: dict[str, Any] = {}
+
+    @abstractmethod
+    def complete(self, config: Config, typed: Collection[str]) -> Config:
+        """The whole config, from what Hydra composed. `typed` are the keys and groups that were given a value."""
+
+    @abstractmethod
+    def check_settings(self, job: Job, machine: Machine) -> None:
+        """The quick checks. What the config leaves to the hardware is settled in it."""
+
+    @abstractmethod
+    def check_files(self, job: Job) -> str:
+        """The slow checks, which read data and weights. Gives a fingerprint of them."""
+
+    def check(self, jobs: list[Job], machine: Machine) -> None:
+        for job in jobs:
+            for key in set(NO_EFFECT) & set(job.swept):
+                raise UserError(f"{key} never changes a result, so it cannot be swept: give it one value.")
+            for key in ("root", "images"):
+                if isinstance(path := job.config["data"].get(key), str | int | float):
+                    job.config["data"][key] = absolute(path)
+            self.check_settings(job, machine)
+        for job in jobs:
+            files = self.check_files(job)
+            job.identity = identity(job.config, files)
+
+    def shown(self, run: Run) -> list[RenderableType]:
+        """A single run's results, for the terminal."""
+        return [figures_table(run)]
+
+    def _once(self, make: Callable[[], T], *key: Any) -> T:
+        """Most jobs of a sweep have the same data, backbone and trainer."""
+        name = json.dumps(key)
+        if name not in self._done:
+            self._done[name] = make()
+        return self._done[name]
+
+    def _read(self, catalog: Catalog, *splits: str) -> str:
+        fingerprint = catalog.fingerprint(*splits)
+        self.notes |= dict.fromkeys(catalog.notes())
+        return fingerprint
+
+
+def absolute(path: object) -> str:
+    return os.path.realpath(Path(str(path)).expanduser())

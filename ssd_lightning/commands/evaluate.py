@@ -1,0 +1,59 @@
+"""`ssd eval`"""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from ssd_lightning.commands.base import absolute
+from ssd_lightning.commands.detector import DetectorCommand
+from ssd_lightning.data.detections import detection_files, read_detections
+from ssd_lightning.errors import UserError
+from ssd_lightning.files import digest, file_digest
+from ssd_lightning.runs.checkpoint import locate
+from ssd_lightning.runs.config import Config, build, merged, without
+from ssd_lightning.runs.evaluate import evaluate_group, scored_split
+from ssd_lightning.sweep.devices import Machine
+from ssd_lightning.sweep.jobs import Job
+
+
+class Eval(DetectorCommand):
+    keys = ("checkpoint", "detections", "split", "trust", "data", "nms", "trainer")
+    work = staticmethod(evaluate_group)
+
+    def complete(self, config: Config, typed: Collection[str]) -> Config:
+        """Starts from the checkpoint's config, which only typed keys change."""
+        if (config["checkpoint"] is None) == (config["detections"] is None):
+            raise UserError("ssd eval scores one thing: give it either checkpoint=RUN or detections=PATH.")
+        if config["detections"] is not None:
+            if config["data"].get("root") is None:
+                raise UserError("detections needs the labels to be scored against: add data.root=DIR.")
+            if "nms" in config:
+                raise UserError("nms has no effect on saved detections: remove it, or score a checkpoint.")
+            return config | {"detections": absolute(config["detections"])}
+        checkpoint = self._checkpoint(config)
+        start = checkpoint.for_evaluation() | {"trainer": {"precision": checkpoint.config["trainer"]["precision"]}}
+        if "root" in config["data"]:  # another data set has its own images
+            start = without(start, "data.images")
+        return merged(start, config) | {"checkpoint": str(locate(config["checkpoint"]))}
+
+    def check_settings(self, job: Job, machine: Machine) -> None:
+        job.config["split"] = str(job.config["split"])
+        build(job.config["data"], "data")
+        build(job.config.get("nms"), "nms")
+        self._settle_trainer(job.config, machine)
+
+    def check_files(self, job: Job) -> str:
+        config = job.config
+
+        def read() -> str:
+            if config["detections"]:
+                files = detection_files(Path(config["detections"]))
+                data = build(config["data"], "data", need_images=False)
+                split = scored_split(config, data)
+                read_detections(Path(config["detections"]), data.catalog.split(split), data.catalog.categories)
+                return digest(self._read(data.catalog, split), [file_digest(file) for file in files])
+            checkpoint = self._checkpoint(config)
+            data = build(config["data"], "data", classes=list(checkpoint.categories))
+            data.dataset(config["split"])
+            return digest(self._read(data.catalog, config["split"]), file_digest(Path(config["checkpoint"])))
+
+        return self._once(read, without(config, "nms"))

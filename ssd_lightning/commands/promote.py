@@ -1,0 +1,46 @@
+"""`ssd promote`: a sweep of trainings that start from another sweep's best checkpoints."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from ssd_lightning.commands.train import Train
+from ssd_lightning.errors import UserError
+from ssd_lightning.report.study import Study
+from ssd_lightning.runs.config import Config, merged, without
+from ssd_lightning.settings import Count, checked
+from ssd_lightning.sweep.jobs import Job
+
+# Gentle, because the head is trained already; on images, because the backbone is.
+SETTINGS = (
+    *("backbone.frozen=false", "augment=ssd", "optimizer.lr=0.0005", "optimizer.backbone_rate=0.03"),
+    "trainer.max_epochs=5",
+)
+
+
+class Promote(Train):
+    """Every seed of the `top` variants is trained on. Variants that differ only in `nms` count once."""
+
+    @checked
+    def __init__(self, sweep: Path, top: Count = 3) -> None:
+        super().__init__()
+        study = Study([sweep])
+        if study.on_test:
+            raise UserError(f"{sweep} was scored on test, so it has no best variants: sweep on validation data.")
+        trainings = {variant.training: variant for variant in reversed(study.ranked) if variant.finished}
+        best = [variant for variant in study.ranked if trainings.get(variant.training) is variant][:top]
+        self.parents = {str(run.best): (variant, run) for variant in best for run in variant.finished}
+        if not self.parents or not all(map(Path.exists, map(Path, self.parents))):
+            raise UserError(f"{sweep} has no finished trainings with their checkpoints: name a sweep of ssd train.")
+
+    def complete(self, config: Config, typed: Collection[str]) -> Config:
+        parent = self.parents[config["checkpoint"]][1].config
+        config = super().complete(config, typed)
+        kept = [key for key in ("logger", "monitor") if not any(name.split(".")[0] == key for name in typed)]
+        return merged(without(config, *kept), {key: parent[key] for key in kept})
+
+    def check_files(self, job: Job) -> str:
+        variant, run = self.parents[job.config["checkpoint"]]
+        seed = {"seed": job.config["seed"]} if len(variant.finished) > 1 else {}
+        job.swept = {"from": variant.name} | seed | without(job.swept, "checkpoint")
+        job.before = run.metrics.get(job.config["monitor"])
+        return super().check_files(job)

@@ -1,0 +1,63 @@
+"""`ssd explain` and `ssd lr`, which take a training's keys and a few of their own."""
+
+from collections.abc import Collection
+from typing import Annotated
+
+from pydantic import Field
+from rich.console import RenderableType
+
+from ssd_lightning.commands.train import Train
+from ssd_lightning.errors import UserError
+from ssd_lightning.runs import assemble
+from ssd_lightning.runs.config import Config, ranks
+from ssd_lightning.runs.explain import chosen_image, explain
+from ssd_lightning.runs.folder import Run
+from ssd_lightning.runs.rate import find_rate
+from ssd_lightning.settings import Fraction, checked
+from ssd_lightning.sweep.jobs import Job
+
+
+@checked
+def _explain_options(image: str | None = None, split: str = "val", score: Fraction = 0.3) -> Config:
+    return {"image": image, "split": split, "score": score}
+
+
+@checked
+def _rate_options(steps: Annotated[int, Field(ge=10)] = 100) -> Config:
+    return {"steps": steps}
+
+
+class Explain(Train):
+    keys = (*Train.keys, "image", "split", "score")
+    work = staticmethod(explain)
+    light = True
+
+    def complete(self, config: Config, typed: Collection[str]) -> Config:
+        options = _explain_options(**{key: config[key] for key in ("image", "split", "score") if key in config})
+        return super().complete(config, typed) | options
+
+    def check_files(self, job: Job) -> str:
+        chosen_image(job.config, assemble.training_data(job.config))
+        return super().check_files(job)
+
+    def shown(self, run: Run) -> list[RenderableType]:
+        more = [] if run.config["checkpoint"] else ["With checkpoint=RUN it pictures the decoded boxes and NMS too."]
+        return [*map(str, sorted(run.folder.glob("*.png"))), *more]
+
+
+class FindRate(Train):
+    keys = (*Train.keys, "steps")
+    work = staticmethod(find_rate)
+    light = True
+
+    def complete(self, config: Config, typed: Collection[str]) -> Config:
+        return super().complete(config, typed) | _rate_options(**{key: config[key] for key in {"steps"} & set(config)})
+
+    def check_files(self, job: Job) -> str:
+        if ranks(job.config) > 1:
+            raise UserError("ssd lr runs on one device: remove trainer.devices.")
+        return super().check_files(job)
+
+    def shown(self, run: Run) -> list[RenderableType]:
+        rate = f"Suggested: optimizer.lr={run.metrics['lr']:g}, a tenth of the rate at which the loss was lowest."
+        return [rate, f"Plot: {run.folder / 'lr.png'}"]

@@ -1,0 +1,9 @@
+from .augment import Augment as Augment
+from .catalog import Catalog as Catalog
+from .datamodule import DetectionDataModule as DetectionDataModule
+from .geometry import Flip as Flip
+from .geometry import MinIoUCrop as MinIoUCrop
+from .geometry import Rotate as Rotate
+from .geometry import Zoom as Zoom
+from .geometry import ZoomOut as ZoomOut
+from .records import Record as Record

@@ -1,0 +1,29 @@
+"""How a figure would vary with another sample of images."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ssd_lightning.evaluation.coco import match_coco
+from ssd_lightning.evaluation.precision import Ranking
+from ssd_lightning.evaluation.voc import RULES, match_voc
+from ssd_lightning.structures import Detections, Targets
+
+RESAMPLES = 500
+
+
+def resamples(images: int) -> np.ndarray:
+    """[images, RESAMPLES], how often each draws each image. They are the same for every run, which pairs them."""
+    draws = np.random.RandomState(0).randint(images, size=(RESAMPLES, images))  # this generator's stream never changes
+    return np.stack([np.bincount(row, minlength=images) for row in draws], axis=1).astype(float)
+
+
+def rescored(
+    figure: str, detections: Detections, targets: Targets, classes: Sequence[str], weights: np.ndarray
+) -> np.ndarray:
+    """[R], one of the headline figures on each resample. An image's matches are the same in all, so are made once."""
+    rule = RULES.get(figure.removesuffix("_map"))
+    matched = match_voc(detections, targets) if rule else match_coco(detections, targets, classes, figure)
+    rule = rule or ("recall" if figure.startswith("mar") else "101-point")
+    scores = Ranking(detections, targets, matched).scores(rule, weights)
+    return np.nansum(scores, axis=0) / np.isfinite(scores).sum(axis=0).clip(1)

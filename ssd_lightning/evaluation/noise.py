@@ -1,0 +1,77 @@
+"""Whether a difference between variants is larger than the noise of seeds and of a finite set of images."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import stdtrit
+
+RISK = 0.05  # that an interval misses, and that a sweep of equal variants shows any difference at all
+
+
+@dataclass
+class Replicates:
+    """One variant's runs.
+
+    Attributes:
+        scores: By seed.
+        resampled: [R], their mean on each resample of the images.
+        training: Equal for variants that are the same trainings, scored in different ways.
+    """
+
+    scores: dict[int, float]
+    resampled: np.ndarray
+    training: Hashable
+
+    @property
+    def mean(self) -> float:
+        return float(np.mean(list(self.scores.values())))
+
+
+class Noise:
+    """Margins for variants that were scored on the same resamples of so many `images`.
+
+    A margin adds the variance over resamples to that over seeds, and takes Student's t at Satterthwaite's degrees of
+    freedom. A few seeds say little of one variant's variance, so it is taken as at least that of all variants pooled.
+    """
+
+    def __init__(self, variants: Sequence[Replicates], images: int) -> None:
+        self._pairs = max(1, math.comb(len(variants), 2))
+        self._image_freedom = min(images, len(variants[0].resampled)) - 1
+        trainings = [list(variant.scores.values()) for variant in {v.training: v for v in variants}.values()]
+        self._seed_freedom = sum(len(scores) - 1 for scores in trainings)
+        self._pooled = sum(_variance(scores) * (len(scores) - 1) for scores in trainings) / max(1, self._seed_freedom)
+
+    @property
+    def seed_deviation(self) -> float | None:
+        """Of one run's score. None if no variant has two seeds."""
+        return math.sqrt(self._pooled) if self._seed_freedom else None
+
+    def margin(self, variant: Replicates) -> float:
+        """Half the width of the interval around its mean."""
+        return self._margin(variant.resampled, self._of_seeds(variant), self._seed_freedom, RISK)
+
+    def least_difference(self, a: Replicates, b: Replicates) -> float:
+        """What their means must differ by. The best is chosen after the fact, so every pair shares the risk."""
+        seeds, freedom = self._of_seeds(a) + self._of_seeds(b), self._seed_freedom
+        if a.training == b.training and a.scores.keys() == b.scores.keys():  # most of a seed's luck cancels
+            gaps = [a.scores[seed] - b.scores[seed] for seed in a.scores]
+            seeds, freedom = _variance(gaps) / len(gaps), len(gaps) - 1
+        return self._margin(a.resampled - b.resampled, seeds, freedom, RISK / self._pairs)
+
+    def _of_seeds(self, variant: Replicates) -> float:
+        return max(self._pooled, _variance(list(variant.scores.values()))) / len(variant.scores)
+
+    def _margin(self, resampled: np.ndarray, seeds: float, seed_freedom: int, risk: float) -> float:
+        if not self._image_freedom:
+            return math.inf
+        images = float(resampled.var(ddof=1))
+        if not images + seeds:
+            return 0.0
+        freedom = (images + seeds) ** 2 / (images**2 / self._image_freedom + seeds**2 / max(1, seed_freedom))
+        return float(stdtrit(freedom, 1 - risk / 2)) * math.sqrt(images + seeds)
+
+
+def _variance(values: Sequence[float]) -> float:
+    return float(np.var(values, ddof=1)) if len(values) > 1 else 0.0

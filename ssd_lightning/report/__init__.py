@@ -1,0 +1,1 @@
+"""From sweeps' folders to a conclusion: variants, verdicts, plots and the page."""

@@ -1,0 +1,146 @@
+"""The variants of one or more sweeps, ranked, and which of them can be told from the best."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ssd_lightning.errors import UserError
+from ssd_lightning.evaluation.noise import Noise, Replicates
+from ssd_lightning.files import read_json
+from ssd_lightning.report.variant import Variant, cell, facts_of
+from ssd_lightning.runs.config import Config
+from ssd_lightning.runs.folder import Run
+
+BEST, TIED, WORSE = "best", "tied", "worse"
+_SAME_SPEED = 1.1  # latencies nearer than this differ between two timings
+
+
+class Study:
+    """Attributes:
+    variants: In launch order.
+    keys: Those that tell them apart.
+    monitor: The figure that ranks them.
+    on_test: It is of a test split, so nothing is ranked.
+    ranked: Best first; in launch order if `on_test`.
+    noise: None if the variants were not all scored on the same images.
+    mixed_code: Not all the runs came from the same source.
+    """
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self.folders = [folder.expanduser().resolve() for folder in folders]
+        sweeps = [[(run, run.config) for run in _runs(folder)] for folder in self.folders]
+        found: dict[str, Variant] = {}
+        by_sweep: list[list[Variant]] = []
+        for sweep in sweeps:
+            by_sweep.append([])
+            for run, config in sweep:
+                facts = facts_of(run, config)
+                variant = found.setdefault(json.dumps(facts, sort_keys=True), Variant(facts))
+                seed = config.get("seed", 0)
+                if seed not in variant.seeds or run.status == "finished":  # the same seed again is no replicate
+                    variant.seeds[seed] = run
+                by_sweep[-1].append(variant)
+        self.variants = list(found.values())
+        self.keys = self._name_variants(by_sweep)
+        finished = [variant for variant in self.variants if variant.finished]
+        scored = [variant.evidence[0]["monitor"] for variant in finished if variant.evidence]
+        self.monitor: str = scored[0] if scored else self.variants[0].facts.get("monitor", "")
+        self.on_test = "/" in self.monitor and any(_on_test(variant.facts) for variant in self.variants)
+        sources = (run.folder / "environment.json" for variant in finished for run in variant.finished)
+        self.mixed_code = len({read_json(path)["source"] for path in sources if path.exists()}) > 1
+        for variant in finished:
+            variant.score = variant.metrics.get(self.monitor)
+        self.ranked = sorted(self.variants, key=lambda v: 0 if self.on_test else 1 if v.score is None else -v.score)
+        for number, variant in enumerate(self.ranked, start=1):
+            variant.number = number
+        self.noise: Noise | None = None
+        self._judge()
+
+    @property
+    def scored(self) -> list[Variant]:
+        return [variant for variant in self.ranked if variant.score is not None]
+
+    @property
+    def contenders(self) -> list[Variant]:
+        """The best, and those that cannot be told from it."""
+        return [variant for variant in self.ranked if variant.verdict in (BEST, TIED)]
+
+    @property
+    def cheapest(self) -> Variant | None:
+        """Of the contenders: by latency, and among those about as fast by parameters and then default boxes."""
+        timed = [(variant.latency, variant) for variant in self.contenders if variant.latency]
+        quick = [variant for latency, variant in timed if latency <= _SAME_SPEED * min(least for least, _ in timed)]
+        return min(quick, key=lambda v: (v.metrics["parameters"], v.metrics["anchors"]), default=None)
+
+    def _name_variants(self, by_sweep: list[list[Variant]]) -> list[str]:
+        """By the swept keys, those that a whole sweep set otherwise than the rest, and any more that it takes."""
+        runs = [run for variant in self.variants for run in variant.runs]
+        keys = [key for key in {key: 0 for run in runs for key in run.swept} if key != "seed"]
+        fixed = [
+            {key: value for key, value in variants[0].facts.items() if key not in varying}
+            for variants in by_sweep
+            for varying in [_differing(variant.facts for variant in variants)]
+        ]
+        keys += [key for key in _differing(fixed) if all(key in each for each in fixed) and key not in keys]
+
+        def name() -> list[list[Variant]]:
+            alike = defaultdict(list)
+            for variant in self.variants:
+                known = variant.facts | {key: value for run in variant.runs for key, value in run.swept.items()}
+                variant.cells = {key: cell(known.get(key, "")) for key in keys}
+                alike[json.dumps(variant.cells)].append(variant)
+            return list(alike.values())
+
+        keys += {key: 0 for variants in name() for key in _differing(v.facts for v in variants) if key not in keys}
+        name()
+        return keys
+
+    def _judge(self) -> None:
+        def replicates(variant: Variant) -> Replicates:
+            scores = {seed: run.metrics[self.monitor] for seed, run in variant.seeds.items() if run in variant.finished}
+            return Replicates(scores, np.mean([each["resampled"] for each in variant.evidence], 0), variant.training)
+
+        def grounds(variant: Variant) -> set[tuple[str, str]]:
+            return {(each["split"], each["monitor"]) for each in variant.evidence}
+
+        usable = {v: replicates(v) for v in self.scored if {monitor for _, monitor in grounds(v)} == {self.monitor}}
+        if not usable:
+            return
+        if len({ground for variant in self.scored for ground in grounds(variant)}) > 1 or len(usable) < len(
+            self.scored
+        ):
+            for variant, own in usable.items():
+                variant.margin = Noise([own], variant.evidence[0]["images"]).margin(own)
+            return
+        best = self.scored[0]
+        self.noise = noise = Noise(list(usable.values()), best.evidence[0]["images"])
+        for variant, own in usable.items():
+            variant.margin = noise.margin(own)
+            if not self.on_test and variant is not best:
+                variant.behind = gap, least = usable[best].mean - own.mean, noise.least_difference(usable[best], own)
+                variant.verdict = WORSE if gap > least else TIED
+        best.verdict = "" if self.on_test else BEST
+
+
+def _runs(folder: Path) -> list[Run]:
+    if (folder / "run.json").exists():
+        return [Run.read(folder)]
+    if not (folder / "sweep.json").exists():
+        raise UserError(f"{folder} is not the folder of a sweep or a run: name the out of an earlier command.")
+    if runs := [folder / name for name in read_json(folder / "sweep.json")["runs"] if (folder / name).exists()]:
+        return [*map(Run.read, runs)]
+    raise UserError(f"{folder} has lost its runs' folders: restore them, or sweep again.")
+
+
+def _differing(configs: Iterable[Config]) -> list[str]:
+    configs = list(configs)
+    keys = {key: 0 for config in configs for key in config}
+    return [key for key in keys if any(config.get(key) != configs[0].get(key) for config in configs)]
+
+
+def _on_test(facts: Config) -> bool:
+    split = facts.get("split", "val")
+    return "test" in str(facts.get("data.val") if split == "val" else split)

@@ -1,0 +1,46 @@
+"""Tables for the terminal."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from ssd_lightning.report.study import Study
+from ssd_lightning.report.table import number, rows
+from ssd_lightning.runs.folder import Run
+
+_MOST_ROWS = 30
+
+
+def ranked_table(study: Study) -> Table:
+    """The columns that fit a screen."""
+    beside = ("recall", "positives_per_object", "forced_only", "fitted/mean_best_iou", "before", "anchors", "status")
+    wanted = ["#"] * (not study.on_test) + [*study.keys, study.monitor, "±", "verdict", *beside]
+    shown = [{name: row[name] for name in wanted if name in row} for row in rows(study)]
+    table = plain_table(shown[:_MOST_ROWS], study.keys)
+    table.caption = f"and {len(shown) - _MOST_ROWS} more" if len(shown) > _MOST_ROWS else None
+    return table
+
+
+def plain_table(content: Sequence[Mapping[str, Any]], as_typed: Collection[str] = ("",)) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False, caption_justify="left")
+    for name in content[0]:
+        title = name.replace(".", ".\n", 1).replace("_per_", "_\nper_")
+        table.add_column(Text(title), justify="left" if name in as_typed else "right", overflow="fold")
+    for row in content:
+        table.add_row(*(Text(str(value) if name in as_typed else number(value)) for name, value in row.items()))
+    return table
+
+
+def figures_table(run: Run) -> Table:
+    """One run's figures, after a line for each class."""
+    table = Table(box=None, show_header=False, pad_edge=False)
+    table.add_column()
+    table.add_column(justify="right")
+    per_class = ("/voc07_ap/", "/ap/")
+    for name, value in sorted(run.metrics.items(), key=lambda item: not any(part in item[0] for part in per_class)):
+        if "/voc_ap/" not in name:
+            table.add_row(Text(name), number(value))
+    return table

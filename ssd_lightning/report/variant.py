@@ -1,0 +1,107 @@
+"""A variant is the runs that differ only in their seed."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from ssd_lightning.files import read_json
+from ssd_lightning.runs.config import Config, label, leaves, without
+from ssd_lightning.runs.folder import Figures, Run, read_csv
+from ssd_lightning.runs.provenance import NO_EFFECT
+
+if TYPE_CHECKING:
+    from ssd_lightning.runs.evidence import Evidence
+
+
+@dataclass(eq=False)
+class Variant:
+    """Attributes:
+    facts: All that decides its results but for the seed, by dotted key.
+    seeds: Its runs.
+    cells: Its values of the keys that tell it from the others.
+    number: Its rank, or where nothing is ranked its place in launch order.
+    margin: Half the width of its score's interval.
+    behind: How far its score is below the best, and how far it must be for that to count.
+    """
+
+    facts: Config
+    seeds: dict[int, Run] = field(default_factory=dict)
+    cells: dict[str, Any] = field(default_factory=dict)
+    number: int = 0
+    score: float | None = None
+    margin: float | None = None
+    behind: tuple[float, float] | None = None
+    verdict: str = ""
+
+    @property
+    def name(self) -> str:
+        named = " ".join(f"{key}={value}" for key, value in self.cells.items() if value != "")
+        return named.removeprefix("from=") or self.runs[0].sweep
+
+    @property
+    def short_name(self) -> str:
+        """For a plot's legend."""
+        return f"#{self.number} {' '.join(str(value) for value in self.cells.values() if value != '')}".strip()
+
+    @property
+    def runs(self) -> list[Run]:
+        return list(self.seeds.values())
+
+    @property
+    def finished(self) -> list[Run]:
+        return [run for run in self.runs if run.status == "finished"]
+
+    @property
+    def status(self) -> str:
+        counts = Counter(run.status for run in self.runs)
+        return next(iter(counts)) if len(counts) == 1 else ", ".join(f"{n} {status}" for status, n in counts.items())
+
+    @property
+    def training(self) -> str:
+        """Equal for variants that are the same trainings under other NMS settings."""
+        return json.dumps({key: value for key, value in self.facts.items() if not key.startswith("nms.")})
+
+    @cached_property
+    def metrics(self) -> Figures:
+        """Means over its finished runs."""
+        return _means([run.metrics for run in self.finished])
+
+    @cached_property
+    def evidence(self) -> list["Evidence"]:
+        paths = [run.folder / "evidence.json" for run in self.finished]
+        return [*map(read_json, paths)] if all(path.exists() for path in paths) else []
+
+    @cached_property
+    def history(self) -> list[Figures]:
+        paths = [run.folder / "history.csv" for run in self.finished or self.runs]
+        rows = [row for path in paths if path.exists() for row in read_csv(path)]
+        return [_means([row for row in rows if row["epoch"] == epoch]) for epoch in sorted({r["epoch"] for r in rows})]
+
+    @property
+    def latency(self) -> float | None:
+        times = [evidence["latency"] for evidence in self.evidence if evidence["latency"]]
+        return fmean(times) if times else None
+
+    @property
+    def before(self) -> float | None:
+        scores = [run.before for run in self.runs if run.before is not None]
+        return fmean(scores) if scores else None
+
+
+def facts_of(run: Run, config: Config) -> Config:
+    """A promoted run's checkpoint differs with its seed, so the variant that it came from stands for that."""
+    promoted = "from" in run.swept
+    facts = dict(leaves(without(config, "seed", "trust", *NO_EFFECT, *["checkpoint"] * promoted)))
+    return facts | ({"from": run.swept["from"]} if promoted else {})
+
+
+def cell(value: Any) -> Any:
+    return value if type(value) in (int, float) else label(value)
+
+
+def _means(rows: list[Figures]) -> Figures:
+    values = {name: [row[name] for row in rows if name in row] for name in {name: 0 for row in rows for name in row}}
+    return {name: each[0] if len(set(each)) == 1 else fmean(each) for name, each in values.items()}

@@ -1,0 +1,78 @@
+"""Starting a training from a checkpoint, whose classes, anchors or head may be others."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ssd_lightning.errors import listing
+from ssd_lightning.model import Backbone, MultiScaleHead
+from ssd_lightning.runs.checkpoint import Checkpoint
+from ssd_lightning.runs.config import Config, build
+
+
+def load_backbone(checkpoint: Checkpoint, config: Config, backbone: Backbone) -> list[str]:
+    """Gives what starts anew, in words."""
+    if any(config["backbone"].get(key) != checkpoint.config["backbone"].get(key) for key in ("_target_", "name")):
+        return ["the backbone"]
+    if isinstance(checkpoint.backbone, str):  # the hub's weights, which a pretrained one has already
+        return [] if backbone.pretrained else ["the backbone"]
+    backbone.from_hub, backbone.pretrained = False, True
+    missed = _load_layers(backbone, checkpoint.backbone, "")
+    return [f"the backbone's {listing(missed, 3)}"] if missed else []
+
+
+@torch.no_grad()
+def load_head(checkpoint: Checkpoint, config: Config, head: MultiScaleHead, classes: Sequence[str]) -> list[str]:
+    """Gives what starts anew, in words. A grid's predictors fit if it has the boxes that it had; classes go by name."""
+    old, new = build(checkpoint.config["anchors"], "anchors"), head.anchors.spec
+    missed, grids = _load_layers(head.pyramid, checkpoint.head, "pyramid."), dict[str, list[str]]()
+    names = [None] * build(checkpoint.config["loss"], "loss").background + list(checkpoint.categories)
+    wanted = [None] * head.background + list(classes)
+    shared = [name for name in wanted if name in names and (None in names) == head.background]
+    for level, cells in enumerate(new.cells):
+        same = [
+            place
+            for place, others in enumerate(old.cells)
+            if (others, old.ks[place]) == (cells, new.ks[level]) and old.shapes(place).allclose(new.shapes(level), 1e-3)
+        ]
+        stored = {
+            part: _under(checkpoint.head, f"{part}.{same[0]}.") if same else {} for part in ("classify", "locate")
+        }
+        if config["coder"] != checkpoint.config["coder"]:
+            stored["locate"] = {}
+        stored["classify"] = _by_name(stored["classify"], head.classify[level], names, wanted) if shared else {}
+        for part, word in (("classify", "class"), ("locate", "box")):
+            if _load_layers(getattr(head, part)[level], stored[part], ""):
+                grids.setdefault(word, []).append("{}x{}".format(*cells))
+    anew = [f"{len(missed)} layers of the pyramid"] if missed else []
+    anew += [f"the {word} predictors of {listing(where, 8)}" for word, where in grids.items()]
+    if (unknown := [name for name in classes if name not in shared]) and len(grids.get("class", ())) < len(new.cells):
+        anew.append(f"the scores of {listing(unknown)}")
+    return anew
+
+
+def _by_name(
+    stored: dict[str, Tensor], predictor: nn.Module, names: Sequence[str | None], wanted: Sequence[str | None]
+) -> dict[str, Tensor]:
+    """A class predictor's stored tensors, with the outputs of its last layer moved to the `wanted` classes' places."""
+    last, shared = [*predictor.named_modules()][-1][0], [name for name in wanted if name in names]
+    source, into = ([each.index(name) for name in shared] for each in (names, wanted))
+    result = {key: tensor for key, tensor in stored.items() if key.rpartition(".")[0] != last}
+    for key, ours in predictor.state_dict().items():
+        if key in stored and key not in result and stored[key].shape[1:] == ours.shape[1:]:
+            result[key] = ours.clone()
+            result[key].unflatten(0, (-1, len(wanted)))[:, into] = stored[key].unflatten(0, (-1, len(names)))[:, source]
+    return result
+
+
+def _load_layers(module: nn.Module, stored: Mapping[str, Tensor], prefix: str) -> list[str]:
+    """Loads each layer whose tensors all fit, and gives the names of the others."""
+    ours, theirs = module.state_dict(), _under(stored, prefix)
+    missed = {key.rpartition(".")[0] for key in ours if key not in theirs or theirs[key].shape != ours[key].shape}
+    module.load_state_dict({key: theirs[key] for key in ours if key.rpartition(".")[0] not in missed}, strict=False)
+    return sorted(missed)
+
+
+def _under(stored: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): tensor for key, tensor in stored.items() if key.startswith(prefix)}

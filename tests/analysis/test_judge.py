@@ -1,0 +1,80 @@
+import pytest
+import torch
+from torchvision.ops import box_iou
+
+from ssd_lightning.analysis.fit import fit
+from ssd_lightning.analysis.judge import judge
+from ssd_lightning.analysis.reach import best_iou
+from ssd_lightning.model import Anchors, DefaultBoxes
+from ssd_lightning.training import ATSSMatcher, SSDMatcher, TaskAlignedMatcher
+from tests.helpers import random_targets, targets
+
+CELLS = Anchors([2, 1], k=1, zoom=1)
+OBJECTS = random_targets([3, 0, 1, 7, 2] * 30)
+
+
+def test_figures_by_hand():
+    # A whole cell, a quarter of one, and four fifths of one.
+    objects = targets([(0, 0, 0.5, 0.5, 0), (0.5, 0.5, 0.75, 0.75, 1)], [], [(0.5, 0, 1, 0.4, 1)])
+    found = judge(CELLS, objects, 0.5, SSDMatcher())
+    assert found.figures() == pytest.approx(
+        {"anchors": 5, "mean_best_iou": (1 + 0.25 + 0.8) / 3, "recall": 2 / 3, "positives_per_object": 1}
+        | {"forced_only": 1 / 3, "unmatched": 0, "objects": 3, "idle_shapes": 1}
+    )
+    assert [(row["grid"], row["positives"]) for row in found.shapes()] == [("2x2", 3), ("1x1", 0)]
+    recalls = {(row["by"], row["group"]): row["recall"] for row in found.breakdown(["a", "b"])}
+    assert recalls == {
+        **{("class", "a"): 1, ("class", "b"): 0.5, ("size", "0.2 to 0.4"): 0, ("size", "0.4 to 0.7"): 1},
+        **{("ratio", "0.8 to 1.25"): 0.5, ("ratio", "1.25 to 2"): 1},
+    }
+
+
+@pytest.mark.parametrize("border", ["keep", "clip", "ignore"])
+@pytest.mark.parametrize("settings", [{"zoom": 1.5}, {"zoom": 3}, {"steps": [0.15, 0.3, 0.6], "zoom": 1}])
+def test_the_best_iou_is_that_of_trying_every_box(border, settings):
+    spec = Anchors([(7, 9), 4, 2], k=[4, 6, 3], border=border, **settings)
+    anchors = DefaultBoxes(spec)
+    expected = box_iou(OBJECTS.boxes, anchors.boxes[anchors.usable]).amax(1)
+    torch.testing.assert_close(best_iou(spec, OBJECTS.boxes), expected)
+
+
+@pytest.mark.parametrize("matcher", [SSDMatcher(0.4), ATSSMatcher()])
+def test_positives_are_those_of_matching_all_the_images_at_once(matcher):
+    spec = Anchors([40, 10, 3], k=4)
+    match = matcher(DefaultBoxes(spec), OBJECTS)
+    expected = match.index[match.positive].bincount(minlength=len(OBJECTS.labels))
+    assert judge(spec, OBJECTS, 0.5, matcher).each["positives_per_object"].tolist() == expected.tolist()
+
+
+def test_atss_forces_an_object_that_holds_no_centre():
+    objects = targets([(0, 0, 0.1, 0.1, 0), (0.55, 0.55, 0.95, 0.95, 0)])
+    assert judge(CELLS, objects, 0.5, ATSSMatcher()).each["forced_only"].tolist() == [True, False]
+
+
+def test_a_matcher_that_needs_predictions_gets_the_geometric_figures():
+    assert set(judge(CELLS, OBJECTS, 0.5, TaskAlignedMatcher()).figures()) == {
+        *("anchors", "mean_best_iou", "recall", "objects")
+    }
+
+
+def planted():
+    """Objects that two shapes on a 4x4 grid and one on a 1x1 grid fit exactly."""
+    truth = Anchors([4, 1], k=[2, 1], scales=[[0.1, 0.2], [0.8]], ratios=[[0.5, 3], [1.5]])
+    return truth.boxes().repeat(3, 1)
+
+
+def test_fitting_finds_planted_shapes_and_their_grids():
+    fitted = fit(Anchors([4, 1], k=[2, 1]), planted())
+    assert best_iou(fitted, planted()).mean() > 0.99
+    assert fitted.scales[0] == pytest.approx([0.1, 0.2], rel=0.01)
+
+
+def test_fitting_weighs_position_and_not_only_shape():
+    """Far from the only centre, the object's own shape would miss it."""
+    boxes = torch.tensor([[0.0, 0.0, 0.3, 0.3]])
+    assert best_iou(fit(Anchors([1], k=1, zoom=0.5), boxes), boxes) == pytest.approx(0.09, abs=0.003)
+
+
+@pytest.mark.parametrize(("budget", "ks"), [(17, [1, 1]), (33, [2, 1])])
+def test_a_budget_chooses_k(budget, ks):
+    assert fit(Anchors([4, 1], k=6), planted(), budget).ks == ks

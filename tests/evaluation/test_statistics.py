@@ -1,0 +1,119 @@
+from dataclasses import replace
+from itertools import combinations
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+from ssd_lightning.evaluation import Scorer
+from ssd_lightning.evaluation.bootstrap import resamples, rescored
+from ssd_lightning.evaluation.diagnosis import diagnose
+from ssd_lightning.evaluation.noise import Noise, Replicates
+from ssd_lightning.evaluation.scorer import headline_figures
+from tests.evaluation.simulated import CLASSES, detect, split
+from tests.helpers import detections, targets
+
+
+def plainly_rescored(found, objects, drawn):
+    """The figures of a split that really holds the drawn images."""
+
+    def rows(image):
+        each = [(image == source).nonzero()[:, 0] for source in drawn]
+        return torch.cat(each), torch.repeat_interleave(torch.tensor([len(part) for part in each]))
+
+    (found_rows, found_image), (true_rows, true_image) = rows(found.image), rows(objects.image)
+    resample = replace(found[found_rows], image=found_image), replace(objects.only(true_rows), image=true_image)
+    return Scorer(CLASSES, "voc").score(*resample)
+
+
+def test_each_resample_scores_as_a_split_of_those_images_does():
+    objects, hardness = split(40, 0)
+    found, weights = detect(objects, hardness, 1, np.random.default_rng(0)), resamples(40)[:, :5]
+    plain = [plainly_rescored(found, objects, np.repeat(np.arange(40), column.astype(int))) for column in weights.T]
+    for figure in headline_figures("voc"):
+        expected = [figures[figure] for figures in plain]
+        assert rescored(figure, found, objects, CLASSES, weights) == pytest.approx(expected, abs=1e-9), figure
+
+
+def replicates(objects, hardness, skills, rng, weights, name):
+    once = np.column_stack([np.ones(len(objects)), weights])
+    runs = [rescored("voc07_map", detect(objects, hardness, skill, rng), objects, CLASSES, once) for skill in skills]
+    return Replicates({seed: run[0] for seed, run in enumerate(runs)}, np.mean(runs, axis=0)[1:], name)
+
+
+def test_the_interval_is_as_wide_as_a_plain_bootstraps():
+    objects, hardness = split(100, 1)
+    variant = replicates(objects, hardness, [1], np.random.default_rng(1), resamples(100), "a")
+    found, rng = detect(objects, hardness, 1, np.random.default_rng(1)), np.random.default_rng(2)
+    plain = [plainly_rescored(found, objects, rng.integers(100, size=100))["voc07_map"] for _ in range(200)]
+    low, high = np.percentile(plain, [2.5, 97.5])
+    assert Noise([variant], 100).margin(variant) == pytest.approx((high - low) / 2, rel=0.15)
+
+
+def simulated_sweep(seed, skills, seeds, seed_noise):
+    """Whether each pair of variants is told apart."""
+    (objects, hardness), rng, weights = split(150, seed), np.random.default_rng(seed), resamples(150)[:, :200]
+    variants = [
+        replicates(objects, hardness, rng.normal(skill, seed_noise, seeds), rng, weights, name)
+        for name, skill in enumerate(skills)
+    ]
+    noise = Noise(variants, 150)
+    return [abs(a.mean - b.mean) > noise.least_difference(a, b) for a, b in combinations(variants, 2)]
+
+
+@pytest.mark.parametrize(
+    ("variants", "seeds", "seed_noise", "sweeps"),
+    [
+        (3, 3, 0.5, 40),
+        *(
+            pytest.param(*case, 200, marks=pytest.mark.slow)
+            for case in [(2, 1, 0), (8, 1, 0), (2, 2, 0.5), (2, 3, 1.0), (6, 3, 0.5)]
+        ),
+    ],
+)
+def test_equal_variants_are_seldom_told_apart(variants, seeds, seed_noise, sweeps):
+    declared = sum(any(simulated_sweep(seed, [1] * variants, seeds, seed_noise)) for seed in range(sweeps))
+    print(f"{declared} of {sweeps}")
+    assert declared <= stats.binom.ppf(0.95, sweeps, 0.05)
+
+
+def test_a_planted_difference_is_found():
+    assert all(all(simulated_sweep(seed, [2.5, 0.5, 0.5], 3, 0.1)[:2]) for seed in range(8))
+
+
+def test_with_no_noise_of_images_the_verdict_is_students():
+    a, b = [0.5, 0.52, 0.54], [0.44, 0.46, 0.48]
+    variants = [Replicates(dict(enumerate(scores)), np.zeros(9), name) for name, scores in enumerate((a, b))]
+    interval = stats.ttest_ind(a, b).confidence_interval()
+    assert Noise(variants, 100).least_difference(*variants) == pytest.approx((interval.high - interval.low) / 2)
+
+
+def test_variants_of_one_training_are_paired_and_are_no_replicates():
+    a, b = [0.5, 0.6, 0.7], [0.49, 0.588, 0.691]
+    variants = [Replicates(dict(enumerate(scores)), np.zeros(9), "one") for scores in (a, b)]
+    noise, paired, alone = (
+        Noise(variants, 100),
+        stats.ttest_rel(a, b).confidence_interval(),
+        stats.sem(b) * stats.t.ppf(0.975, 2),
+    )
+    assert noise.least_difference(*variants) == pytest.approx((paired.high - paired.low) / 2)
+    assert noise.margin(variants[1]) == pytest.approx(alone)
+
+
+@pytest.mark.parametrize("scoring", ["voc", "coco"])
+def test_kinds_of_error_and_the_best_threshold_by_hand(scoring):
+    cat, dog, hard, unseen = (0, 0, 10, 10, 0), (20, 0, 30, 10, 1), (40, 0, 50, 10, 0), (60, 0, 70, 10, 1)
+    found = detections(
+        [
+            *((*cat, 0.9), (*cat, 0.8), (*dog[:4], 0, 0.7), (0, 0, 10, 3, 0, 0.6), (80, 80, 90, 90, 1, 0.55)),
+            *((*hard, 0.52), (*dog, 0.5), (80, 0, 90, 9, 0, 0.1)),
+        ],
+        [(*cat, 0.45)],
+    )
+    objects = targets([cat, dog, hard, unseen], [cat], difficult=[2], size=100)
+    diagnosis, _, kinds = diagnose(found, objects, ["cat", "dog"], scoring)
+    assert kinds.tolist() == ["true", "duplicate", "class", "localisation", "background", "true", "true"]
+    assert (diagnosis["threshold"], diagnosis["f1"]) == pytest.approx((0.45, 2 * 3 / (7 + 4)))
+    assert diagnosis["counts"]["missed"] == 1
+    assert diagnosis["precision"]["dog"] == [0.5] * 26 + [0] * 25

@@ -1,0 +1,134 @@
+import json
+import shutil
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+import pytest
+
+from ssd_lightning.files import write_json
+from ssd_lightning.report.study import Study
+from ssd_lightning.report.words import conclusion
+from ssd_lightning.runs.folder import Run
+from tests.helpers import TINY, metrics, table, weights
+from tests.report.conftest import CLASSES
+
+
+def test_the_page_works_offline_sorts_and_keeps_text_as_text(swept, opened):
+    page = opened(swept / "report.html")
+    assert page.locator("#conclusion p").first.inner_text().startswith("The best is #1 (anchors.k=")
+    assert page.locator(".plot").count() == page.locator(".plot .main-svg:first-child").count() > 5
+    assert sorted(page.locator("#classes tbody td:first-child").all_inner_texts()) == sorted(CLASSES)
+    assert not page.locator("b", has_text="x").filter(has_not_text="#").count()
+    page.locator(".updatemenu-header").click()
+    assert set(CLASSES) <= set(page.locator(".updatemenu-dropdown-button").all_text_contents())
+    assert page.locator(".gallery svg").count() == 6 * 3
+
+    place = page.locator("#variants th").all_inner_texts().index("anchors")
+    for expected in (["60", "20", "", ""], ["20", "60", "", ""]):
+        page.locator("#variants th").nth(place).click()
+        assert page.locator(f"#variants td:nth-child({place + 1})").all_inner_texts() == expected
+    assert "val/voc07_ap/=1+1" in table(swept / "results.csv")[0]
+
+
+def test_seeds_are_one_row(swept):
+    rows, runs = table(swept / "variants.csv"), table(swept / "results.csv")
+    assert [(row["seeds"], row["status"]) for row in rows] == [("2", "")] * 2 + [("0", "diverged")] * 2
+    own = [run for run in runs if run["anchors.k"] == rows[0]["anchors.k"] and run["status"] == "finished"]
+    assert float(rows[0]["val/voc07_map"]) == pytest.approx(fmean(float(run["val/voc07_map"]) for run in own))
+
+
+def test_every_kept_detection_has_its_grid_and_shape(swept):
+    for path in swept.glob("*/evidence.json"):
+        evidence = json.loads(path.read_text())
+        counts, shapes = evidence["diagnosis"]["counts"], evidence["shapes"]
+        assert sum(shape["true"] for shape in shapes) == counts["true"] == 8 - counts["missed"]
+        assert sum(shape["false"] for shape in shapes) == sum(counts.values()) - 8
+
+
+def test_a_moved_sweep_gives_the_same_report_without_its_data_or_weights(ssd, swept):
+    shutil.copytree(swept, "sweep", ignore=shutil.ignore_patterns("*.ckpt", "groups", "report.html"))
+    ssd("report", "sweep")
+    assert Path("sweep/report.html").read_bytes() == (swept / "report.html").read_bytes()
+
+
+def test_promotion_trains_the_backbone_from_the_best_weights(ssd, swept):
+    short = "trainer.max_epochs=1", "trainer.limit_train_batches=1", "optimizer.lr=1e-9"
+    said = ssd("promote", swept, "top=2", *short, "out=o").out
+    before, after = table(swept / "variants.csv")[:2], table("o/variants.csv")
+    assert sorted((row["# before"], row["before"], row["seeds"]) for row in after) == [
+        (row["#"], row["val/voc07_map"], "2") for row in before
+    ]
+    assert "their order" in said
+    assert not list(Path("o").rglob("wandb"))
+    for row in table("o/results.csv"):
+        config = Run.read(Path("o") / row["run"]).config
+        old, new = (
+            weights(folder)["locate.0.weight"] for folder in (Path(config["checkpoint"]).parent, f"o/{row['run']}")
+        )
+        assert old.allclose(new, atol=1e-6)
+        assert (config["backbone"]["frozen"], config["seed"]) == (False, int(row["seed"]))
+
+
+def made_up(folder, variants, split="same", **config):
+    """A sweep's folder, from each variant's k, seed, score and latency. The resamples spread by 0.01."""
+    rng, names = np.random.default_rng(0), []
+    for k, seed, score, latency in variants:
+        names.append(f"{k}-{seed}")
+        run = Run(folder / names[-1], names[-1], folder.name, {"anchors.k": k, "seed": seed}, "finished")
+        run.write_config({"anchors": {"k": k}, "seed": seed, "data": {"val": "val"}} | config)
+        run.write_metrics({"val/map": score, "anchors": k, "parameters": k})
+        evidence = {"monitor": "val/map", "images": 500, "split": split, "latency": latency}
+        write_json(run.folder / "evidence.json", evidence | {"resampled": rng.normal(score, 0.01, 500).tolist()})
+        run.save()
+    write_json(folder / "sweep.json", {"keys": ["anchors.k"], "runs": names})
+    return folder
+
+
+def test_the_conclusion_names_the_best_its_equals_and_the_cheapest(tmp_path):
+    study = Study([made_up(tmp_path, [(1, 0, 0.3, 1), (2, 0, 0.49, 10.5), (3, 0, 0.495, 10), (4, 0, 0.5, 20)])])
+    assert conclusion(study) == [
+        "The best is #1 (anchors.k=4), with val/map 0.500 ± 0.020.",
+        "#2 (anchors.k=3) and #3 (anchors.k=2) cannot be told from it. The other one is worse by more than the noise.",
+        "The cheapest of those that may be best is #3 (anchors.k=2): "
+        "10.5 ms an image, 2 default boxes and 2 parameters.",
+        "With one seed, seed noise is unmeasured: only the choice of images is allowed for.",
+    ]
+
+
+def test_merged_seeds_join_and_can_undo_a_verdict(tmp_path):
+    first = made_up(tmp_path / "a", [(1, 0, 0.4, 1), (2, 0, 0.5, 1)])
+    more = made_up(tmp_path / "b", [(1, 1, 0.5, 1), (2, 1, 0.45, 1)])
+    assert [variant.verdict for variant in Study([first, first]).ranked] == ["best", "worse"]
+    assert [(len(variant.runs), variant.verdict) for variant in Study([first, more]).ranked] == [
+        (2, "best"),
+        (2, "tied"),
+    ]
+
+
+def test_a_merge_shows_what_else_differed(tmp_path):
+    sweeps = [made_up(tmp_path / str(k), [(k, 0, 0.4, 1)], optimizer={"lr": lr}) for k, lr in ((1, 0.1), (2, 0.2))]
+    assert [variant.name for variant in Study(sweeps).variants] == [
+        "anchors.k=1 optimizer.lr=0.1",
+        "anchors.k=2 optimizer.lr=0.2",
+    ]
+
+
+def test_variants_scored_on_other_images_get_no_verdict(tmp_path):
+    study = Study([made_up(tmp_path / "a", [(1, 0, 0.1, 1)]), made_up(tmp_path / "b", [(2, 0, 0.9, 1)], "other")])
+    assert not study.contenders
+    assert "no verdict" in conclusion(study)[1]
+
+
+def test_runs_merge_and_mistakes_are_named(ssd, swept):
+    for name, rate in (("a", 0.01), ("b", 0.02)):
+        ssd("train", *TINY, f"optimizer.lr={rate}", f"out={name}")
+    ssd("report", "a", "b", "out=both")
+    assert {row["optimizer.lr"]: float(row["val/voc07_map"]) for row in table("both/variants.csv")} == {
+        "0.01": metrics("a")["val/voc07_map"],
+        "0.02": metrics("b")["val/voc07_map"],
+    }
+    assert "needs a sweep" in ssd("report", status=2).err
+    assert "is not the folder of a sweep" in ssd("report", "nowhere", status=2).err
+    assert "another report's folder" in ssd("report", "a", "b", "out=a", status=2).err
+    assert "top should be" in ssd("promote", swept, "top=0", status=2).err
