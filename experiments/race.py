@@ -76,6 +76,8 @@ if __name__ == "__main__":
         "ssdlite": (ssdlite_peer.train, ssdlite_peer.test),
     }
     paths = {name: options.out / f"{name}.json" for name in options.only or NAMES}
+    if not (stock := options.out / "stock.json").exists():  # first, since the allocator's setting cannot be undone
+        write_json(stock, {"epoch": ssdlite_peer.stock_epoch(options.root)})
     for name, path in paths.items():
         if not path.exists():
             write_json(path, entrants[name][0](options.root, options.out / name))
@@ -87,4 +89,5 @@ if __name__ == "__main__":
             write_json(path, result)
         scores = (f"{100 * score:.1f}" if score else "" for score in (best(result), result.get("test")))
         print_row(NAMES[name], f"{result['seconds'] / 60:.1f}", *scores)
+    print(f"\nWith the stock allocator, six epochs of SSDLite320 take {read_json(stock)['epoch'] / 10:.1f} minutes.")
     plot(results, options.out / "race.png")

@@ -1,11 +1,11 @@
 """torchvision's SSDLite320 on an ImageNet backbone, with settings that suit a short run."""
 
-import time
 from functools import partial
 from itertools import count, islice
 from unittest.mock import patch
 
 import torch
+from common import timed
 from PIL import Image
 from torch import nn
 from torchvision import tv_tensors
@@ -32,6 +32,24 @@ def train(root, run, epochs=6):
     Gives (seconds, validation mAP) after each of those. Its clock stops while it is scored.
     """
     keep_freed_memory()  # as our module does for itself
+    data, model, steps, advance = _training(root, epochs)
+    curve, seconds = [], 0.0
+    for _ in range(epochs):
+        seconds += timed(lambda: advance(steps))[0]
+        curve.append((seconds, _score(model, data, "val")))
+    run.mkdir(parents=True, exist_ok=True)
+    torch.save(model.state_dict(), run / "weights.pt")
+    return {"seconds": seconds, "curve": curve}
+
+
+def stock_epoch(root, tried=40):
+    """The seconds that an epoch of trainval takes with the allocator left alone, from some steps after a warm-up."""
+    _, _, steps, advance = _training(root, 1)
+    advance(5)
+    return timed(lambda: advance(tried))[0] * steps / tried
+
+
+def _training(root, epochs):
     torch.manual_seed(0)
     data = DetectionDataModule(root, train="trainval")
     records, labels = data.catalog.split("train"), data.dataset("train").labels
@@ -42,20 +60,16 @@ def train(root, run, epochs=6):
         optimizer, 1e-3, epochs * steps, pct_start=0.05, cycle_momentum=False
     )
     stream = (_sample(records[index], labels) for _ in count() for index in torch.randperm(len(records)))
-    curve, seconds = [], 0.0
-    for _ in range(epochs):
-        start = time.perf_counter()
+
+    def advance(count):
         model.train()
-        for _ in range(steps):
+        for _ in range(count):
             sum(model(*map(list, zip(*islice(stream, BATCH), strict=True))).values()).backward()
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
-        seconds += time.perf_counter() - start
-        curve.append((seconds, _score(model, data, "val")))
-    run.mkdir(parents=True, exist_ok=True)
-    torch.save(model.state_dict(), run / "weights.pt")
-    return {"seconds": seconds, "curve": curve}
+
+    return data, model, steps, advance
 
 
 def test(root, run):

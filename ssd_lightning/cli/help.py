@@ -101,7 +101,7 @@ usage: ssd explain [KEY=VALUE ...]
 
   image=NAME           An image's id or file name; by default one with a few objects
   split=NAME           The split that has it: val by default
-  score=0.3            The lowest score in the picture of NMS
+  score=0.3            The lowest score in the picture of NMS; by default that of the best F1
   Other keys           Those of ssd train
 """,
     "lr": """\

@@ -18,7 +18,7 @@ from ssd_lightning.sweep.jobs import Job
 
 
 @checked
-def _explain_options(image: str | None = None, split: str = "val", score: Fraction = 0.3) -> Config:
+def _explain_options(image: str | None = None, split: str = "val", score: Fraction | None = None) -> Config:
     return {"image": image, "split": split, "score": score}
 
 
@@ -34,7 +34,10 @@ class Explain(Train):
 
     def complete(self, config: Config, typed: Collection[str]) -> Config:
         options = _explain_options(**{key: config[key] for key in ("image", "split", "score") if key in config})
-        return super().complete(config, typed) | options
+        config = super().complete(config, typed) | options
+        if config["checkpoint"] and config["score"] is None:
+            config["score"] = round(self._checkpoint(config).score, 2)
+        return config
 
     def check_files(self, job: Job) -> str:
         chosen_image(job.config, assemble.training_data(job.config))

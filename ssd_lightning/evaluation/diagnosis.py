@@ -41,7 +41,7 @@ def diagnose(
     rows = counts & (scores >= threshold)
     kept, true = detections[rows], outcomes[rows] == Outcome.TRUE
     own, nearest = (best_objects(kept, targets, any_class)[1].numpy() for any_class in (False, True))
-    tests = true, own >= LEAST_IOU, nearest >= LEAST_IOU, nearest >= _NEAR, nearest < _NEAR
+    tests = true, own >= LEAST_IOU, nearest >= LEAST_IOU, own >= _NEAR, own < _NEAR
     kinds = np.select(tests, ("true", *FAULTS), "")
     ranking = Ranking(detections, targets, matched)
     curves = zip(ranking.labels, ranking.precisions(AXIS).round(3).tolist(), strict=True)

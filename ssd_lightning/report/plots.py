@@ -48,6 +48,7 @@ def _plot(traces: Sequence[Plot], x: str, y: str, **layout: Any) -> Plot:
         | layout.pop(f"{name}axis", {})
         for name, title in (("x", x), ("y", y))
     }
+    axes["xaxis"]["minorloglabels"] = "complete"
     frame = {"margin": {"l": 50, "r": 15, "t": 15, "b": 45}, "showlegend": False, "hovermode": "closest"}
     return {"data": list(traces), "layout": frame | axes | layout}
 
@@ -131,7 +132,7 @@ def _line(variant: Variant, colour: str | None, x: Any, y: Any, mode: str = "lin
     return {"type": "scatter", "mode": mode, "x": list(x), "y": list(y), "legendrank": variant.number} | named | style
 
 
-_LEGEND: Plot = {"showlegend": True, "legend": {"font": {"size": 11}}}
+_LEGEND: Plot = {"showlegend": True, "legend": {"font": {"size": 11}, "orientation": "h", "y": -0.2, "yanchor": "top"}}
 
 
 def _learning(study: Study) -> Iterator[tuple[str, Plot]]:

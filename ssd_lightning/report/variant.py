@@ -44,7 +44,8 @@ class Variant:
     @property
     def short_name(self) -> str:
         """For a plot's legend."""
-        return f"#{self.number} {' '.join(str(value) for value in self.cells.values() if value != '')}".strip()
+        parts = (f"{key.rpartition('.')[2]}={value}" for key, value in self.cells.items() if value != "")
+        return " ".join([f"#{self.number}", *parts]).replace(" from=", " ")
 
     @property
     def runs(self) -> list[Run]:

@@ -54,8 +54,10 @@ def _unread(config: Config, top: Sequence[str], key: str) -> tuple[str, UserErro
     """The part of `key` that nothing reads, and the error that says so."""
     if key == "anchors.zoom" and config.get("anchors", {}).get("scales") is not None:
         return key, UserError("anchors.zoom has no effect beside anchors.scales: change those, or set them to null.")
-    if key == "optimizer.backbone_rate" and "optimizer" in config and (
-        config["backbone"].get("frozen") or not (config["backbone"].get("pretrained") or config["checkpoint"])
+    if (
+        key == "optimizer.backbone_rate"
+        and "optimizer" in config
+        and (config["backbone"].get("frozen") or not (config["backbone"].get("pretrained") or config["checkpoint"]))
     ):
         return key, UserError(f"{key} is for a pretrained backbone that is trained: add backbone.frozen=false.")
     node: Any = config

@@ -61,7 +61,7 @@ class WandbServer(ThreadingHTTPServer):
             sweep = {"id": "s", "name": "s", "state": "RUNNING", "config": self.sweep, "runs": {"edges": []}}
             return {"project": {"sweep": sweep}}
         viewer = {"id": "u", "entity": "lab", "username": "lab", "flags": "{}", "teams": {"edges": []}}
-        return {"viewer": viewer, "serverInfo": {"features": []}}
+        return {"viewer": viewer, "serverInfo": {"features": []}, "project": None}
 
 
 class Handler(BaseHTTPRequestHandler):
