@@ -14,7 +14,6 @@ from torchvision.models.detection import ssdlite
 from torchvision.transforms import v2
 
 from ssd_lightning.data import DetectionDataModule
-from ssd_lightning.data.records import pack
 from ssd_lightning.evaluation import Scorer
 from ssd_lightning.model import SSDLiteMobileNet
 from ssd_lightning.structures import Detections
@@ -59,7 +58,7 @@ def _training(root, epochs):
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, 1e-3, epochs * steps, pct_start=0.05, cycle_momentum=False
     )
-    stream = (_sample(records[index], labels) for _ in count() for index in torch.randperm(len(records)))
+    stream = (_sample(records[index], labels) for _ in count() for index in torch.randperm(len(records)).tolist())
 
     def advance(count):
         model.train()
@@ -104,5 +103,5 @@ def _score(model, data, split):
         found += model.eval()([_TO_FLOAT(Image.open(r.image).convert("RGB")) for r in records[start : start + BATCH]])
     boxes, scores, labels = (torch.cat([each[key] for each in found]) for key in ("boxes", "scores", "labels"))
     image = torch.repeat_interleave(torch.tensor([len(each["scores"]) for each in found]))
-    targets = pack(records, range(len(records)), data.dataset(split).labels, torch.float32)
+    targets = records.targets(data.classes, torch.float32)
     return Scorer(data.classes, "voc").score(Detections(boxes, scores, labels - 1, image), targets)["voc07_map"]

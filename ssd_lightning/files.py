@@ -14,14 +14,18 @@ from ssd_lightning.errors import UserError
 
 
 @contextmanager
-def atomically(path: Path, suffix: str = "partial") -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is whole and on the disk. Rival writers need a `suffix` each."""
+def atomically(path: Path, suffix: str = "partial", durable: bool = True) -> Iterator[Path]:
+    """Where to write a file that then takes the place of `path`, whole. Rival writers need a `suffix` each.
+
+    Args:
+        durable: Wait until it is on the disk, so that it is whole after a power cut too.
+    """
     partial = path.with_name(f".{path.name}.{suffix}")
     try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
+        yield partial
+        if durable:
+            with partial.open("ab") as file:
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         if partial.exists():
@@ -29,19 +33,25 @@ def atomically(path: Path, suffix: str = "partial") -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing_by_name(path: Path, durable: bool = True) -> Iterator[Path]:
     """One of a command's results, written `atomically` into a folder that is made if need be."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with atomically(path) as file:
-            yield file
+        with atomically(path, durable=durable) as partial:
+            yield partial
     except OSError as error:
         raise UserError(f"Cannot write {path} ({error.strerror}): make room there, or choose another out.") from error
 
 
+@contextmanager
+def replacing(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
+    with replacing_by_name(path, durable) as partial, partial.open("wb") as file:
+        yield file
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as file:
-        file.write(text.encode())
+        file.write(text.encode(errors="backslashreplace"))
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -51,7 +61,9 @@ def write_json(path: Path, content: Any) -> None:
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
+    except RecursionError:
+        raise UserError(f"{path} is past the limit on nesting, of some hundreds of levels: export it again.") from None
+    except (OSError, ValueError) as error:
         raise UserError(f"{path} cannot be read as JSON ({error}): repair it or export it again.") from None
 
 

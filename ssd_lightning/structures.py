@@ -5,12 +5,15 @@ The objects of a batch are packed, image after image, and not padded: one crowde
 other image pay for its padding.
 """
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from ssd_lightning.errors import UserError, suggest
 
 
 @dataclass
@@ -59,6 +62,7 @@ class Detections:
     labels: Tensor  # [D]
     image: Tensor  # [D], the detection's image in this batch, ascending
     anchor: Tensor | None = None  # [D], the default box that made it, where that is known
+    classes: Sequence[str] = ()  # the names of the labels, where they are known
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -66,6 +70,19 @@ class Detections:
     def __getitem__(self, rows: Tensor | np.ndarray | slice) -> "Detections":
         columns: dict[str, Any] = {name: value[rows] for name, value in vars(self).items() if isinstance(value, Tensor)}
         return replace(self, **columns)
+
+    @property
+    def names(self) -> list[str]:
+        """Each detection's class."""
+        return [self.classes[label] if self.classes else str(label) for label in self.labels.tolist()]
+
+    def filter(self, score: float = 0.0, classes: str | Collection[str] | None = None) -> "Detections":
+        """Those that score at least `score`, and are of one of the `classes`."""
+        wanted = [classes] if isinstance(classes, str) else classes
+        for name in [name for name in wanted or () if name not in self.classes]:
+            raise UserError(f"{name!r} is not a class of this detector: {suggest(name, self.classes)}")
+        named = torch.tensor([wanted is None or name in wanted for name in self.names], dtype=torch.bool)
+        return self[(self.scores >= score) & named.to(self.scores.device)]
 
     def scaled(self, sizes: Tensor) -> "Detections":
         """From fractions of the image to pixels, given each image's width and height, [B, 2]."""

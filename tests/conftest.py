@@ -1,4 +1,5 @@
 import os
+import shutil
 import tarfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -62,3 +63,31 @@ def ssd(capsys, tmp_path, monkeypatch):
         return SimpleNamespace(out=out, err=err)
 
     return call
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
+
+
+@pytest.fixture
+def opened(browser):
+    """Opens a file with no network, and fails the test on any error or request."""
+    context, problems = browser.new_context(offline=True), []
+
+    def open_(path):
+        page = context.new_page()
+        page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+        page.on("pageerror", problems.append)
+        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
+        page.goto(path.resolve().as_uri())
+        return page
+
+    yield open_
+    context.close()
+    assert not problems

@@ -1,5 +1,8 @@
 import csv
 import json
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -147,3 +150,35 @@ def composed(*overrides):
 
     composer = Composer("train", Namespace(overrides=overrides, multirun=False, config_dir=None, config_name=None))
     return composer.compose(composer.master.hydra.overrides.task)
+
+
+@contextmanager
+def serving(files, cut=()):
+    """A server on loopback that honours ranges. It gives its address, and a list of each request's first byte.
+
+    The first request for a file that is in `cut` ends halfway.
+    """
+    starts, cut = [], set(cut)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            name, start = self.path[1:], int(self.headers.get("Range", "bytes=0-")[6:].partition("-")[0])
+            body = files.get(name, b"")[start:]
+            starts.append(start)
+            self.send_response(404 if name not in files else 206 if start else 200)
+            self.send_header("Content-Length", str(len(body)))
+            self.send_header("Content-Type", "application/octet-stream")
+            if start:
+                self.send_header("Content-Range", f"bytes {start}-{start + len(body) - 1}/{start + len(body)}")
+            self.end_headers()
+            with suppress(ConnectionError):
+                self.wfile.write(body[: len(body) // 2] if name in cut else body)
+            cut.discard(name)
+
+        def log_message(self, *args):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", starts
+        server.shutdown()

@@ -1,11 +1,18 @@
 _target_: ssd_lightning.data.DetectionDataModule
 root: null # a generated set of shapes
 images: null
+annotations: null
 train: train
 val: val
 test: test
 holdout: null # a fifth of the training images, and at most 500
 seed: 0
+fraction: 1.0
+keep: null # every class
+drop: []
+merge: null # such as {vehicle: [car, bus]}
+case_sensitive: false
+download: false
 size: 280
 batch_size: 16
 workers: null

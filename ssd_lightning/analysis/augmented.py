@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ssd_lightning.data import Augment, Record
+from ssd_lightning.data import Augment, Records
 from ssd_lightning.data.dataset import TrainingSet
 from ssd_lightning.structures import Targets
 
 _SIDE = 32  # boxes are fractions of the image, so the input's size does not matter
 
 
-def augmented_objects(records: Sequence[Record], classes: Sequence[str], augment: Augment, seed: int) -> Targets:
+def augmented_objects(records: Records, classes: Sequence[str], augment: Augment, seed: int) -> Targets:
     dataset = _Blank(records, classes, (_SIDE, _SIDE), augment, seed)
     return dataset.__getitems__([(0, index) for index in range(len(records))]).targets.normalized()
 

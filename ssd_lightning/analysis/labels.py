@@ -1,21 +1,17 @@
 """The objects that a detector would be trained on, as fractions of their images."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 
-from ssd_lightning.data.records import Record, pack
+from ssd_lightning.data.records import Records
 from ssd_lightning.errors import UserError
 from ssd_lightning.structures import Targets
 
 
-def plain_objects(records: Sequence[Record], classes: Sequence[str]) -> Targets:
-    for record in records:
-        if record.size is None:
-            raise UserError(f"{record} states no size, and its image is missing: add either.")
-    labels = {name: label for label, name in enumerate(classes)}
-    return pack(records, range(len(records)), labels, torch.float32).learnable().normalized()
+def plain_objects(records: Records) -> Targets:
+    for place in np.flatnonzero(records.sizes[:, 0] == 0):
+        raise UserError(f"{records.where(place)} states no size, and its image is missing: add either.")
+    return records.targets(records.classes, torch.float32).learnable().normalized()
 
 
 def crowding(objects: Targets, size: int) -> list[tuple[np.ndarray, Targets]]:

@@ -1,13 +1,18 @@
 """What the commands share in reading their arguments and in printing."""
 
+import inspect
+import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
 from ssd_lightning.errors import UserError
+from ssd_lightning.files import read_json
+from ssd_lightning.runs.config import unknown_key
 
 
 def split_folders(command: str, arguments: Sequence[str]) -> tuple[list[Path], list[str]]:
@@ -16,6 +21,30 @@ def split_folders(command: str, arguments: Sequence[str]) -> tuple[list[Path], l
     if not folders:
         raise UserError(f"ssd {command} needs a sweep: name its folder, as in ssd {command} outputs/my-sweep.")
     return [*map(Path, folders)], [text for text in arguments if text not in folders]
+
+
+def call(command: Callable[..., int], arguments: Sequence[str]) -> int:
+    """With KEY=VALUE arguments as its own, as text. Those like `nms.iou` go into a dict."""
+    parameters, settings = inspect.signature(command).parameters, dict[str, Any]()
+    for argument in arguments:
+        key, equals, value = argument.lstrip("+").partition("=")
+        if not equals or not value:
+            raise UserError(f"{argument!r} is not a setting: write it as KEY=VALUE, with no spaces around the sign.")
+        name, dot, rest = key.partition(".")
+        if name not in parameters or bool(dot) != (name == "nms"):
+            raise unknown_key(key, [known.replace("nms", "nms.score") for known in parameters])
+        value = re.sub(r"""^(['"])(.*)\1$""", r"\2", value)
+        settings[name] = settings.get(name, {}) | {rest: value} if dot else value
+    return command(**settings)
+
+
+def claim(out: Path, names: Sequence[str], figure: str) -> Path:
+    """A folder to write `names` and `metrics.json` in, which has them only from a command that gives this figure."""
+    out = out.expanduser().resolve()
+    ours = (out / "metrics.json").exists() and figure in read_json(out / "metrics.json")
+    for name in [] if ours else [name for name in (*names, "metrics.json", "run.json") if (out / name).exists()]:
+        raise UserError(f"out={out} already has a {name}, which would be replaced: choose another out.")
+    return out
 
 
 def new_out() -> str:

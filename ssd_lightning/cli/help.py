@@ -5,11 +5,14 @@ usage: ssd COMMAND [-m] [KEY=VALUE ...]
 
 Train, sweep and score single-shot detectors.
 
+  ssd data     Check a data set, and picture it in one page
   ssd anchors  Judge default boxes on the labels alone, or fit better ones
   ssd train    Train one detector, or with -m a sweep of them together
   ssd report   Rebuild a sweep's report, or merge several
   ssd promote  Fine-tune a sweep's best variants in full
   ssd eval     Score a checkpoint, or another detector's saved detections
+  ssd predict  Detect objects in an image, a folder or a video
+  ssd export   Write a detector as ONNX
   ssd explain  Picture an image's way through a detector
   ssd lr       Find a learning rate
   ssd cache    List or clear the cache of frozen backbones' maps
@@ -53,7 +56,7 @@ usage: ssd eval [-m] [KEY=VALUE ...]
   ssd eval -m checkpoint=RUN nms.iou=0.3,0.45,0.6 nms.score=0.01,0.1     one forward pass
   ssd eval detections=results.json data.root=DIR split=test
 
-  checkpoint=RUN       A run's folder or its best.ckpt; its config is the starting point
+  checkpoint=RUN       A run's folder, a .ckpt or .onnx file; its config is the starting point
   detections=PATH      COCO results JSON, or a folder of the VOC devkit's text files
   split=NAME           val (the default), test, or any split of the data set
   out=DIR              Where results go
@@ -61,6 +64,19 @@ usage: ssd eval [-m] [KEY=VALUE ...]
   Other keys           data.* nms.* trainer.*
 
 {_FLAGS}""",
+    "data": """\
+usage: ssd data [KEY=VALUE ...]
+
+  ssd data data.root=DIR                       counts, shapes, samples and every problem
+  ssd data data=voc07 data.download=true       fetches VOC2007 first; also voc0712 and coco
+
+  data.root=DIR        A VOC or COCO folder, or a COCO JSON file
+  data.images=DIR      The images' folder, and data.annotations the labels', if there are rivals
+  Splits               data.train data.val data.test data.holdout data.fraction data.seed
+  Classes              'data.keep=[cat,dog]' 'data.drop=[bird]' 'data.merge={pet:[cat,dog]}'
+
+Its exit status is 0 if the data set can be trained on. ssd train takes the same keys.
+""",
     "anchors": f"""\
 usage: ssd anchors [-m] [KEY=VALUE ...]
 
@@ -92,6 +108,28 @@ usage: ssd promote SWEEP [top=N] [KEY=VALUE ...]
 Trains the best N variants (3 by default) on from their weights, with the backbone unfrozen
 and the paper's augmentation. Its report gives their order before and after. It takes the
 keys of ssd train.
+""",
+    "predict": """\
+usage: ssd predict source=PATH [KEY=VALUE ...]
+
+  ssd predict source=street.mp4                          with the shipped VOC detector
+  ssd predict checkpoint=RUN source=photos nms.score=0.5
+
+  source=PATH          An image, a folder of images, or a video
+  checkpoint=RUN       A run's folder, a .ckpt, .onnx or torchvision .pth file,
+                       or a name: voc (the default), ssd300_coco, ssdlite320_coco
+  nms.score=0.01       For detections that will be scored; the default suits viewing
+  out=DIR              Gets annotated/ and detections.json, in COCO's results form
+  Other keys           nms.iou nms.top nms.candidates device trust
+""",
+    "export": """\
+usage: ssd export [KEY=VALUE ...]
+
+  ssd export checkpoint=RUN out=deploy        writes deploy/detector.onnx
+  ssd export checkpoint=RUN nms.score=0.4     with that threshold as its default
+
+Normalisation, decoding and NMS are inside, and the batch may be of any size. The file is checked
+against torch before it is written. ssd predict and ssd eval take it as their checkpoint.
 """,
     "explain": """\
 usage: ssd explain [KEY=VALUE ...]

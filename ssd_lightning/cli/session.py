@@ -1,17 +1,21 @@
 """One call of a command that makes run folders. It is the task function of Hydra's sweepers and launchers."""
 
 import argparse
+import math
 import multiprocessing.forkserver
 import pkgutil
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 
+from ssd_lightning import limits
 from ssd_lightning.cli.arguments import console
 from ssd_lightning.cli.composer import Composer, task_overrides
 from ssd_lightning.errors import UserError
@@ -27,6 +31,7 @@ _LOCAL = "ssd_lightning.sweep.local.LocalExecutor"
 _COMMANDS = {
     "train": "train:Train",
     "eval": "evaluate:Eval",
+    "data": "data:Survey",
     "anchors": "anchors:Judge",
     "explain": "tools:Explain",
     "lr": "tools:FindRate",
@@ -55,7 +60,7 @@ class Session:
             return 0
         if "out" not in composer.fixed:
             raise UserError("out cannot be swept: give it one folder, which gets a folder for each run.")
-        if composer.sweeping and self.name in ("explain", "lr"):
+        if composer.sweeping and self.name in ("data", "explain", "lr"):
             raise UserError(f"ssd {self.name} does not sweep: remove -m, and give each key one value.")
         launcher = composer.setting("hydra.launcher")
         ours = launcher["_target_"].endswith(".GroupLauncher")
@@ -82,6 +87,12 @@ class Session:
             finally:
                 self.sweep.write_results()
             return int(bool(self.sweep.runs) and not self.sweep.report())
+
+    def bound(self, overrides: Iterable[Override]) -> None:
+        """Refuses a grid that is too large, before it is spelt out."""
+        values = (islice(each.sweep_iterator(), limits.VARIANTS + 1) for each in overrides if each.is_discrete_sweep())
+        if math.prod(len(list(each)) for each in values) > limits.VARIANTS:
+            raise UserError(f"This sweep is past the limit of {limits.VARIANTS:,} variants: give fewer values.")
 
     def prepare(self, batch: Batch) -> bool:
         """Checks a batch of jobs, and gives them their folders. False if this is only a dry run."""

@@ -6,18 +6,17 @@ import torch
 from rich.console import RenderableType
 
 from ssd_lightning.analysis.judge import judge
-from ssd_lightning.commands.base import Command
+from ssd_lightning.commands.base import Command, labels_only
 from ssd_lightning.errors import UserError, listing
 from ssd_lightning.model import Anchors, DefaultBoxes
 from ssd_lightning.report.terminal import plain_table
 from ssd_lightning.runs.anchors import forget_labels, judge_group, labels_of
-from ssd_lightning.runs.config import Config, build, without
+from ssd_lightning.runs.config import Config, build
 from ssd_lightning.runs.folder import Run, read_csv
 from ssd_lightning.settings import Count, Whole, checked
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.jobs import Job
 
-_OF_THE_LOADER = ("size", "batch_size", "workers", "cache_gb")
 _TITLES = {
     **{"objects": "objects", "mean_best_iou": "best IoU", "recall": "recall"},
     **{"positives_per_object": "positives", "forced_only": "forced only", "unmatched": "unmatched"},
@@ -44,10 +43,8 @@ class Judge(Command):
         options = _options(**{key: config[key] for key in ("fit", "budget", "augmented", "seed") if key in config})
         for key in [] if options["augmented"] else [key for key in typed if key.split(".")[0] in ("augment", "seed")]:
             raise UserError(f"{key} has no effect on the labels as they are: add augmented=true.")
-        data = without(config["data"], *_OF_THE_LOADER) | {"_target_": "ssd_lightning.data.Catalog"}
         parts = {key: config[key] for key in ("anchors", "matcher", *["augment"] * options["augmented"])}
-        here = {"accelerator": "cpu", "devices": 1, "precision": "32-true"}
-        return {"data": data} | parts | options | {"monitor": "mean_best_iou", "trainer": here}
+        return labels_only(config) | parts | options | {"monitor": "mean_best_iou"}
 
     def check_settings(self, job: Job, machine: Machine) -> None:
         DefaultBoxes(build(job.config["anchors"], "anchors"))

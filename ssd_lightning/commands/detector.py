@@ -2,17 +2,12 @@
 
 from ssd_lightning.commands.base import Command
 from ssd_lightning.runs import assemble
-from ssd_lightning.runs.checkpoint import Checkpoint, locate
 from ssd_lightning.runs.config import Config
 from ssd_lightning.runs.length import settle_length
 from ssd_lightning.sweep.devices import Machine
 
 
 class DetectorCommand(Command):
-    def _checkpoint(self, config: Config) -> Checkpoint:
-        path, trust = locate(config["checkpoint"]), config["trust"] is True
-        return self._once(lambda: Checkpoint.load(path, trust), str(path), trust)
-
     def _settle_trainer(self, config: Config, machine: Machine) -> None:
         config["trainer"] = machine.settle(config["trainer"])
         # The devices may be elsewhere, so the other settings are tried on this machine's CPU.

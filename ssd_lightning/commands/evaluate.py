@@ -8,7 +8,9 @@ from ssd_lightning.commands.detector import DetectorCommand
 from ssd_lightning.data.detections import detection_files, read_detections
 from ssd_lightning.errors import UserError
 from ssd_lightning.files import digest, file_digest
-from ssd_lightning.runs.checkpoint import locate
+from ssd_lightning.inference.exported import Exported, open_detector
+from ssd_lightning.pretrained import locate
+from ssd_lightning.runs.checkpoint import Card
 from ssd_lightning.runs.config import Config, build, merged, without
 from ssd_lightning.runs.evaluate import evaluate_group, scored_split
 from ssd_lightning.sweep.devices import Machine
@@ -30,9 +32,12 @@ class Eval(DetectorCommand):
                 raise UserError("nms has no effect on saved detections: remove it, or score a checkpoint.")
             return config | {"detections": absolute(config["detections"])}
         checkpoint = self._checkpoint(config)
+        for key in typed if isinstance(checkpoint, Exported) else ():
+            if key == "data.size" or key.startswith("trainer."):
+                raise UserError(f"{key} is fixed in an exported detector: remove it, or score the checkpoint.")
         start = checkpoint.for_evaluation() | {"trainer": {"precision": checkpoint.config["trainer"]["precision"]}}
         if "root" in config["data"]:  # another data set has its own images
-            start = without(start, "data.images")
+            start = without(start, "data.images", "data.annotations")
         return merged(start, config) | {"checkpoint": str(locate(config["checkpoint"]))}
 
     def check_settings(self, job: Job, machine: Machine) -> None:
@@ -57,3 +62,7 @@ class Eval(DetectorCommand):
             return digest(self._read(data.catalog, config["split"]), file_digest(Path(config["checkpoint"])))
 
         return self._once(read, without(config, "nms"))
+
+    def _checkpoint(self, config: Config) -> Card:
+        path, trust = locate(config["checkpoint"]), config["trust"] is True
+        return self._once(lambda: open_detector(path, trust), str(path), trust)

@@ -1,21 +1,24 @@
 """`ssd train`"""
 
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
+from ssd_lightning.commands.base import require_objects
 from ssd_lightning.commands.detector import DetectorCommand
 from ssd_lightning.errors import UserError, suggest
 from ssd_lightning.evaluation.scorer import headline_figures
-from ssd_lightning.model import DefaultBoxes
+from ssd_lightning.model import Backbone, DefaultBoxes
+from ssd_lightning.pretrained import locate
 from ssd_lightning.runs import assemble
-from ssd_lightning.runs.checkpoint import locate
+from ssd_lightning.runs.checkpoint import Checkpoint
 from ssd_lightning.runs.config import Config, build, copied, ranks, without
 from ssd_lightning.runs.length import settle_length
+from ssd_lightning.runs.network import head_of
 from ssd_lightning.runs.train import train_group, with_start
 from ssd_lightning.runs.transfer import load_backbone, load_head
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.jobs import Job
-from ssd_lightning.training import Member
 
 
 class Train(DetectorCommand):
@@ -33,8 +36,8 @@ class Train(DetectorCommand):
         if "checkpoint" not in typed or "experiment" in typed:
             return config
         start = without(self._checkpoint(config).for_evaluation(), *(key for key in typed if "." not in key))
-        if "data.root" in typed and "data" in start:  # another data set has its own splits
-            start["data"] = config["data"] | {"size": start["data"]["size"]}
+        if "data.root" in typed or "data" in typed:  # another data set has its own splits
+            start["data"] = config["data"] | {"size": self._checkpoint(config).config["data"]["size"]}
         result = config | start
         for key in typed:
             result = copied(config, result, key) if "." in key else result
@@ -69,7 +72,7 @@ class Train(DetectorCommand):
             data = assemble.training_data(config)
             dataset: Any = data.train_dataloader().dataset
             dataset.__getitems__([(0, 0)])
-            catalog = data.catalog
+            require_objects(catalog := data.catalog)
             return self._read(catalog, "train", "val"), catalog.scoring, catalog.holds_out, len(dataset), data.classes
 
         labels = without(config["data"], "size", "batch_size", "workers")
@@ -86,15 +89,19 @@ class Train(DetectorCommand):
             raise UserError(f"monitor={config['monitor']} {reason}: {suggest(str(config['monitor']), monitors)}")
         return with_start(fingerprint, config)
 
+    def _checkpoint(self, config: Config) -> Checkpoint:
+        path, trust = config["checkpoint"], config["trust"] is True
+        return self._once(lambda: Checkpoint.load(Path(path), trust), path, trust)
+
     def _check_network(self, config: Config, classes: list[str]) -> None:
         checkpoint = config["checkpoint"] and self._checkpoint(config)
 
-        def backbone() -> tuple[list[Any], list[str]]:
+        def backbone() -> tuple[Backbone, list[str]]:
             built = assemble.backbone(config)
-            return built.maps, load_backbone(checkpoint, config, built) if checkpoint else []
+            return built, load_backbone(checkpoint, config, built) if checkpoint else []
 
-        maps, anew = self._once(backbone, config["backbone"], config["data"]["size"], config["checkpoint"])
+        network, anew = self._once(backbone, config["backbone"], config["data"]["size"], config["checkpoint"])
         if checkpoint:
-            head = Member(assemble.recipe(config), maps, classes, "voc").head
+            head = head_of(config, network, len(classes))
             if anew := anew + load_head(checkpoint, config, head, classes):
                 self.notes[f"Not in {config['checkpoint']}, so these start anew: {'; '.join(anew)}."] = None

@@ -7,3 +7,4 @@ from .geometry import Rotate as Rotate
 from .geometry import Zoom as Zoom
 from .geometry import ZoomOut as ZoomOut
 from .records import Record as Record
+from .records import Records as Records

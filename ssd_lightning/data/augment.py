@@ -6,14 +6,12 @@ from itertools import combinations
 from typing import Any
 
 import albumentations as A
-import cv2
 import numpy as np
 
 from ssd_lightning.data.geometry import MinIoUCrop, Step, View, Zoom, ZoomOut, sample_view
+from ssd_lightning.data.resize import resize, warp_image
 from ssd_lightning.errors import UserError
 from ssd_lightning.settings import checked
-
-_FILL = (124, 116, 104)  # ImageNet's mean colour
 
 
 class Augment:
@@ -81,21 +79,7 @@ class Warp(A.DualTransform):
         return {"view": sample_view(self.steps, size, boxes, self.random_generator)}
 
     def apply(self, img: np.ndarray, view: View, **params: Any) -> np.ndarray:
-        return _warp(img, np.diag([*self.size[::-1], 1]) @ view.matrix, self.size)
+        return warp_image(img, np.diag([*self.size[::-1], 1]) @ view.matrix, self.size)
 
     def apply_to_bboxes(self, bboxes: np.ndarray, view: View, **params: Any) -> np.ndarray:
         return view.boxes.astype(np.float32)
-
-
-def resize(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """Squash to (height, width), with the same filtering that training images get."""
-    return _warp(image, np.diag([size[1] / image.shape[1], size[0] / image.shape[0], 1]), size)
-
-
-def _warp(image: np.ndarray, matrix: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    linear, shift = matrix[:2, :2], matrix[:2, 2]
-    # Bilinear sampling skips pixels when it shrinks by more than half, so halve by averaging until it does not.
-    while np.linalg.norm(linear, axis=0).max() < 0.5 and min(image.shape[:2]) > 1:
-        image, linear = cv2.resize(image, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA), linear * 2
-    shift = shift + linear.sum(axis=1) / 2 - 0.5  # OpenCV's coordinates are those of pixels' centres
-    return cv2.warpAffine(image, np.column_stack([linear, shift]), size[::-1], borderValue=_FILL)

@@ -1,23 +1,28 @@
 """A data set's records, divided into the training, validation and test splits."""
 
 import hashlib
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field
 
-from ssd_lightning.data.coco import COCOReader
+from ssd_lightning.data.classes import Choice
+from ssd_lightning.data.download import Archive
 from ssd_lightning.data.generated import generated_set
-from ssd_lightning.data.records import WHOLE_SET, Reader, Record, Repairs
-from ssd_lightning.data.voc import VOCReader
+from ssd_lightning.data.layout import WHOLE_SET
+from ssd_lightning.data.records import Records, joined
+from ssd_lightning.data.source import Source
 from ssd_lightning.errors import UserError, listing, suggest
 from ssd_lightning.settings import Share, Whole, checked
 
 SplitNames = str | Sequence[str] | None
+Part = Annotated[float, Field(gt=0, le=1)]
 
 _HELD_OUT, _MOST_HELD_OUT = 0.2, 500
+_LEAKED = "Images left out of training, because validation or test has them too"
 
 
 class Catalog:
@@ -34,40 +39,71 @@ class Catalog:
         self,
         root: Path | None = None,
         images: Path | None = None,
+        annotations: Path | None = None,
         train: SplitNames = "train",
         val: SplitNames = "val",
         test: SplitNames = "test",
         holdout: Share | None = None,
         seed: Whole = 0,
+        fraction: Part = 1.0,
+        keep: Sequence[str] | None = None,
+        drop: Sequence[str] = (),
+        merge: Mapping[str, Sequence[str]] | None = None,
+        case_sensitive: bool = False,
+        download: bool = False,
+        archives: Sequence[Archive] = (),
         *,
         need_images: bool = True,
     ) -> None:
-        names = {"train": train, "val": val, "test": test}
-        self.root = root.expanduser().resolve() if root else generated_set()
-        self._reader = _open(self.root, images.expanduser().resolve() if images else None)
-        self._holdout, self._seed, self._repairs = holdout, seed, Repairs(need_images)
-        self.has_splits = self._reader.splits != [WHOLE_SET]
-        self._read: dict[str, list[Record]] = {}
-        self._listed = {role: self._list(role, split_names) for role, split_names in names.items()}
-        self._ready: dict[str, list[Record]] = {}
-        self.categories, self.scoring = self._reader.categories, self._reader.scoring
+        root, images, annotations = (path and path.expanduser().resolve() for path in (root, images, annotations))
+        self.root = root or generated_set()
+        if download and not archives:
+            raise UserError("data.download needs a known data set: add data=voc07, data=voc0712 or data=coco.")
+        if archives and not download and not self.root.exists():
+            raise UserError(f"data.root={self.root} does not exist: add data.download=true, or name your copy.")
+        for archive in archives if download else ():
+            archive.fetch(self.root)
+        self.source = source = Source(self.root, images, annotations, need_images)
+        self._holdout, self._seed, self._fraction = holdout, seed, fraction
+        self.has_splits = source.reader.splits != [WHOLE_SET]
+        self._roles = {
+            role: self._splits(role, names) for role, names in (("train", train), ("val", val), ("test", test))
+        }
+        for split in (split for splits in self._roles.values() for split in splits):
+            source.read(split)
+        self._stated, self.scoring = dict(source.reader.categories), source.reader.scoring
+        self._names, self.categories = Choice(keep, drop, merge or {}, case_sensitive).apply(
+            self._stated, source.problems
+        )
+        self._ready: dict[str, Records] = {}
         if not self.categories:
-            raise UserError(f"{self.root} has no labelled objects: point data.root at a labelled data set.")
+            splits = f", and name its splits ({listing(source.reader.splits)}) with data.train" * (
+                not self._roles["train"]
+            )
+            raise UserError(f"{self.root} has no labelled objects: point data.root at a labelled data set{splits}.")
 
-    def split(self, name: str) -> list[Record]:
+    def split(self, name: str) -> Records:
         """The records of `train`, `val` or `test`, or of any other split by the data set's own name for it."""
         if name not in self._ready:
             if name in ("train", "val"):
                 records = self._train_and_val[name]
             else:
-                records = self._listed[name] if name in self._listed else self._list("split", name)
-            if not records:
-                remedy = f"name one with data.{name}" if name in self._listed else "choose another"
-                raise UserError(f"{self.root} has no {name} images: {remedy} (splits: {listing(self._reader.splits)}).")
-            if unknown := {label for record in records for label in record.names} - set(self.categories):
-                raise UserError(f"Split {name} has classes of its own ({listing(unknown)}): name it with data.test.")
-            self._ready[name] = [self._repairs(record) for record in records]
+                records = self._joined(self._roles[name] if name in self._roles else self._splits("split", name))
+            if not len(records):
+                remedy = f"name one with data.{name}" if name in self._roles else "choose another"
+                splits = listing(self.source.reader.splits, 8)
+                raise UserError(f"{self.root} has no {name} images: {remedy} (splits: {splits}).")
+            self._ready[name] = records
         return self._ready[name]
+
+    def used(self) -> dict[str, Records]:
+        """Each of train, val and test that has images."""
+        return {role: self.split(role) for role in self._roles if role != "test" or len(self._listed("test"))}
+
+    @cached_property
+    def whole(self) -> Records:
+        """Every image that has a role, once, before any is left out of training."""
+        return self._joined([split for splits in self._roles.values() for split in splits])
 
     def notes(self) -> list[str]:
         """What a user should know about the splits used so far."""
@@ -75,75 +111,84 @@ class Catalog:
         notes = [f"{self.root}: {sizes} images; {len(self.categories)} classes."]
         if "val" in self._ready and self.holds_out:
             notes.append("The validation images are held out of the training split.")
-        return notes + self._repairs.notes()
+        if "other" in (unused := self.source.unused()):
+            notes.append(
+                "Labels outside the split folders are not used: to train on them add 'data.train=[train,other]'."
+            )
+        elif not unused:
+            self.source.note_unlabelled()
+        for name, records in self._ready.items():
+            if absent := [each for each in self.categories if each not in records.present]:
+                notes.append(f"Classes with no object in {name}: {len(absent)} ({listing(absent, 3)}).")
+        return notes + self.source.problems.notes()
 
     def fingerprint(self, *names: str) -> str:
-        """Changes with the labels of these splits, and with the size or date of any of their images."""
+        """Changes with the labels of these splits, and with the content of any of their images."""
         total = hashlib.sha256(repr(self.categories).encode())
-        for record in (record for name in names for record in self.split(name)):
-            stat = record.image.stat() if record.image else None
-            total.update(
-                repr((record.id, record.names, record.size, stat and (stat.st_size, stat.st_mtime_ns))).encode()
-            )
-            for array in (record.boxes, record.difficult, record.crowd, record.area):
-                total.update(array.tobytes())
+        for records in map(self.split, names):
+            for name in ("ids", "sizes", "image", "boxes", "labels", "difficult", "crowd", "area"):
+                total.update(np.ascontiguousarray(getattr(records, name)).view(np.uint8))
+            total.update(records.contents.tobytes() * self.source.need_images)
         return total.hexdigest()
 
     @cached_property
     def holds_out(self) -> bool:
         """Whether the validation split is missing or lies inside the training split."""
-        return {record.key for record in self._listed["val"]} <= {record.key for record in self._listed["train"]}
+        train, val, _ = self._identities
+        return bool(np.isin(val, train).all())
 
     @cached_property
-    def _train_and_val(self) -> dict[str, list[Record]]:
-        listed, val = self._listed["train"], [] if self.holds_out else self._listed["val"]
-        scored = {record.key for record in val + self._listed["test"]}
-        train = [record for record in listed if record.key not in scored]
-        if len(train) < len(listed):
-            leaked = [str(record) for record in listed if record.key in scored]
-            self._repairs.found["Images left out of training, because validation or test has them too"] = leaked
-        if not val and train:
+    def _identities(self) -> list[np.ndarray]:
+        """For train, val and test, a number for each image that its copies share."""
+        parts = [self._listed(role) for role in self._roles]
+        contents = np.concatenate([part.contents for part in parts])
+        # Where every file is the same, they are placeholders and not copies.
+        by_content = self.source.need_images and len(contents) and (contents != contents[0]).any()
+        keys = contents if by_content else np.concatenate([_labelled(part) for part in parts])
+        return np.split(np.unique(keys, return_inverse=True)[1], np.cumsum([len(part) for part in parts[:2]]))
+
+    @cached_property
+    def _train_and_val(self) -> dict[str, Records]:
+        (ours, of_val, of_test), train, val = self._identities, self._listed("train"), self._listed("val")
+        leaked = np.isin(ours, of_test if self.holds_out else np.concatenate([of_val, of_test]))
+        self.source.problems.add(_LEAKED, train, np.flatnonzero(leaked))
+        train, ours, rng = train.of_images(~leaked), ours[~leaked], np.random.default_rng(self._seed)
+        if self.holds_out:
             share = len(train) * self._holdout if self._holdout else min(len(train) * _HELD_OUT, _MOST_HELD_OUT)
-            held = np.random.default_rng(self._seed).permutation(len(train)) < max(1, round(share))
-            val = [record for record, out in zip(train, held, strict=True) if out]
-            train = [record for record, out in zip(train, held, strict=True) if not out]
-        return {"train": train, "val": val}
+            held = np.isin(ours, ours[rng.permutation(len(train)) < max(1, round(share))])  # with their copies
+            train, val = train.of_images(~held), train.of_images(held)
+        return {
+            "train": train.of_images(rng.permutation(len(train)) < max(1, round(self._fraction * len(train)))),
+            "val": val,
+        }
 
-    def _list(self, role: str, names: SplitNames) -> list[Record]:
-        records: dict[object, Record] = {}
+    def _listed(self, role: str) -> Records:
+        return self._joined(self._roles[role])
+
+    def _joined(self, splits: Sequence[str]) -> Records:
+        records = joined([self.source.read(split) for split in dict.fromkeys(splits)])
+        if unknown := set(records.present) - set(self._stated):
+            raise UserError(f"{listing(splits)} has classes of its own ({listing(unknown)}): name it with data.test.")
+        if len(splits) > 1:
+            records = records.of_images(
+                np.isin(np.arange(len(records)), np.unique(_labelled(records), return_index=True)[1])
+            )
+        return records.renamed(self._names, list(self.categories))
+
+    def _splits(self, role: str, names: SplitNames) -> list[str]:
+        splits = []
         for name in [names] if isinstance(names, str) else names or []:
-            whole = name == role == "train" and not self.has_splits
-            splits = [WHOLE_SET] if whole else _matching(name, self._reader.splits)
-            if not splits and name != role:
-                key = role if role == "split" else f"data.{role}"
-                raise UserError(f"{key}={name} is not a split of {self.root}: {suggest(name, self._reader.splits)}")
-            for split in splits:
-                if split not in self._read:
-                    self._read[split] = self._reader.read(split)
-                records |= {record.key: record for record in self._read[split]}
-        return list(records.values())
+            found = self.source.matching(name)
+            if name == role == "train":
+                found = found or self.source.matching("trainval") or self.source.matching(WHOLE_SET)
+            if not found and name != role:
+                key, known = role if role == "split" else f"data.{role}", self.source.reader.splits
+                known = [each.rpartition("/")[2] for each in known] if "/" not in name else known
+                raise UserError(f"{key}={name} is not a split of {self.root}: {suggest(name, dict.fromkeys(known))}")
+            splits += found
+        return splits
 
 
-def _open(root: Path, images: Path | None) -> Reader:
-    if not root.exists():
-        raise UserError(f"data.root={root} does not exist: point it at a VOC or COCO folder, or a COCO JSON file.")
-    if images and not images.is_dir():
-        raise UserError(f"data.images={images} is not a folder: point it at the images, or leave it unset.")
-    try:
-        reader = (VOCReader.find(root, images) if root.is_dir() else None) or COCOReader.find(root, images)
-    except OSError as error:
-        raise UserError(f"{error.filename} cannot be opened ({error.strerror}): check data.root.") from None
-    if reader is None:
-        raise UserError(f"data.root={root} has no VOC XML or COCO JSON files: point it at the folder that does.")
-    return reader
-
-
-def _matching(name: str, splits: list[str]) -> list[str]:
-    """`val` stands for `valid` and `val2017` too, and for that split of every VOC year."""
-    if name in splits:
-        return [name]
-    word = "val(id(ation)?)?" if name == "val" else re.escape(name)
-    found = [split for split in splits if re.fullmatch(rf"(.+/)?{word}(\d{{4}})?", split)]
-    if len(found) > 1 and "/" not in found[0]:
-        raise UserError(f"The {name} split could be {listing(found)}: choose with data.train, data.val and data.test.")
-    return found
+def _labelled(records: Records) -> np.ndarray:
+    """Equal for the same image, whichever split lists it."""
+    return np.where(records.files != b"", records.files, records.sources + b"\n" + records.ids)

@@ -1,6 +1,7 @@
 """The LightningDataModule."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,11 @@ import pytorch_lightning as pl
 from pytorch_lightning.utilities import suggested_max_num_workers
 from torch.utils.data import DataLoader
 
+from ssd_lightning import limits
 from ssd_lightning.data.augment import Augment
-from ssd_lightning.data.catalog import Catalog, SplitNames
+from ssd_lightning.data.catalog import Catalog, Part, SplitNames
 from ssd_lightning.data.dataset import EpochSampler, EvaluationSet, TrainingSet
+from ssd_lightning.data.download import Archive
 from ssd_lightning.data.features import FeatureCache, Listener, Terminal
 from ssd_lightning.data.images import one_thread
 from ssd_lightning.errors import UserError, listing
@@ -24,10 +27,17 @@ class DetectionDataModule(pl.LightningDataModule):
     Args:
         root: A VOC or COCO folder, or one COCO JSON file. Unset: a generated set of shapes.
         images: The images' folder, if it cannot be found from `root`.
+        annotations: The labels' folder or JSON file, if `root` has rival ones.
         train: A split's name, or several to join. `val` and `test` likewise.
         holdout: The share of the training images that validates, if the validation split is missing or lies
             inside the training split. Unset: a fifth, and at most 500 images.
-        seed: Chooses those images, and nothing else.
+        seed: Chooses those images and the `fraction`, and nothing else.
+        fraction: The share of the training images that is used. A smaller one lies inside a larger one.
+        keep: The classes to train on, after merging. Unset: all. The others' objects become background.
+        drop: Classes not to train on.
+        merge: For each new class, those that it stands for.
+        case_sensitive: Whether names that differ only in case are meant as different classes.
+        download: Fetch whichever of the `archives` `root` lacks.
         size: The input's size: one number, or height and width. Images are squashed to it.
         batch_size: Images per step, over all devices.
         workers: Loader processes for each device. Unset: as many as suit the machine.
@@ -47,11 +57,19 @@ class DetectionDataModule(pl.LightningDataModule):
         self,
         root: Path | None = None,
         images: Path | None = None,
+        annotations: Path | None = None,
         train: SplitNames = "train",
         val: SplitNames = "val",
         test: SplitNames = "test",
         holdout: Share | None = None,
         seed: Whole = 0,
+        fraction: Part = 1.0,
+        keep: Sequence[str] | None = None,
+        drop: Sequence[str] = (),
+        merge: Mapping[str, Sequence[str]] | None = None,
+        case_sensitive: bool = False,
+        download: bool = False,
+        archives: Sequence[Archive] = (),
         size: Size = 280,
         batch_size: Count = 16,
         workers: Whole | None = None,
@@ -62,8 +80,11 @@ class DetectionDataModule(pl.LightningDataModule):
         classes: Sequence[str] | None = None,
         need_images: bool = True,
     ) -> None:
+        given = locals()
         super().__init__()
-        self._open = partial(Catalog, root, images, train, val, test, holdout, seed, need_images=need_images)
+        self._open = partial(Catalog, **{name: given[name] for name in inspect.signature(Catalog).parameters})
+        if max(pair(size)) > limits.INPUT_SIDE:
+            raise UserError(f"is past the limit of {limits.INPUT_SIDE:,} pixels a side: lower it.", "size")
         self.size, self.batch_size, self.workers = pair(size), batch_size, workers
         self.augment, self.shuffle_seed, self._classes = augment or Augment(), shuffle_seed, classes
         self.cache_gb, self.validates_on = cache_gb, "val"
@@ -105,7 +126,7 @@ class DetectionDataModule(pl.LightningDataModule):
 
     def dataset(self, split: str) -> EvaluationSet:
         records = self.catalog.split(split)
-        if unknown := {name for record in records for name in record.names} - set(self.classes):
+        if unknown := set(records.present) - set(self.classes):
             raise UserError(f"The model lacks classes of data.root ({listing(sorted(unknown))}): train it on them.")
         return EvaluationSet(records, self.classes, self.size)
 
@@ -133,7 +154,7 @@ class DetectionDataModule(pl.LightningDataModule):
             if self._cache and self._cache.slots == cache.slots:
                 cache.wanted = self._cache.wanted  # so that this split does not push out the others
             self._cache = cache
-            dataset.cached = cache.maps_of(split, [*map(dataset.path, range(len(dataset)))], self._workers)
+            dataset.cached = cache.maps_of(split, dataset.paths(), self._workers)
 
     @property
     def _device(self) -> str:

@@ -1,5 +1,6 @@
 """From records to batches."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,11 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler
 
-from ssd_lightning.data.augment import Augment, Pipeline, resize
+from ssd_lightning.data.augment import Augment, Pipeline
 from ssd_lightning.data.features import CachedMaps
 from ssd_lightning.data.geometry import sample_view
 from ssd_lightning.data.images import read_image
-from ssd_lightning.data.records import Record, pack
+from ssd_lightning.data.records import Record, Records, pack
+from ssd_lightning.data.resize import resize
 from ssd_lightning.structures import Batch
 
 
@@ -25,7 +27,7 @@ class EvaluationSet(Dataset[Batch]):
         cached: The backbone's maps, to give in place of the images.
     """
 
-    def __init__(self, records: Sequence[Record], classes: Sequence[str], size: tuple[int, int]) -> None:
+    def __init__(self, records: Records, classes: Sequence[str], size: tuple[int, int]) -> None:
         self.records, self.size = records, size
         self.labels = {name: label for label, name in enumerate(classes)}
         self.cached: CachedMaps | None = None
@@ -39,13 +41,11 @@ class EvaluationSet(Dataset[Batch]):
             return Batch(None, targets, maps)
         return Batch(_stacked([resize(self.image(index), self.size) for index in indices]), targets)
 
-    def path(self, index: int) -> Path:
-        path = self.records[index].image
-        assert path is not None
-        return path
+    def paths(self) -> list[Path]:
+        return [Path(os.fsdecode(file)) for file in self.records.files]
 
     def image(self, index: int) -> np.ndarray:
-        return read_image(self.path(index))
+        return read_image(Path(os.fsdecode(self.records.files[index])))
 
 
 class TrainingSet(EvaluationSet):
@@ -55,7 +55,7 @@ class TrainingSet(EvaluationSet):
     """
 
     def __init__(
-        self, records: Sequence[Record], classes: Sequence[str], size: tuple[int, int], augment: Augment, seed: int
+        self, records: Records, classes: Sequence[str], size: tuple[int, int], augment: Augment, seed: int
     ) -> None:
         super().__init__(records, classes, size)
         self.augment, self.pipeline, self.seed = augment, Pipeline(augment, size), seed

@@ -1,13 +1,16 @@
 """Another detector's saved detections: COCO results JSON, or the devkit's text files."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from ssd_lightning.data.coco import from_xywh
-from ssd_lightning.data.records import Record, visible
+from ssd_lightning.data.layout import walk
+from ssd_lightning.data.records import Record
 from ssd_lightning.data.voc import from_devkit
 from ssd_lightning.errors import UserError, listing
 from ssd_lightning.files import read_json
@@ -18,7 +21,7 @@ _Columns = tuple[list[str], np.ndarray, np.ndarray, np.ndarray]  # image ids, bo
 
 def detection_files(path: Path) -> list[Path]:
     """`path` itself, or the text files of that folder."""
-    files = [file for file in visible(path) if file.suffix.lower() == ".txt"] if path.is_dir() else [path]
+    files = [file for file in map(Path, walk(path)) if file.suffix.lower() == ".txt"] if path.is_dir() else [path]
     if not files or not files[0].is_file():
         raise UserError(f"detections={path} has no detections: name a COCO results file, or a folder of devkit files.")
     return files
@@ -33,7 +36,8 @@ def read_detections(path: Path, records: Sequence[Record], categories: Mapping[s
     places = {name.lstrip("0") or "0": place for name, place in places.items() if name.isdigit()} | places
     parts = []
     for file in detection_files(path):
-        ids, boxes, scores, labels = (_json if file.suffix.lower() == ".json" else _text)(file, categories)
+        is_json = file.suffix.lower() == ".json"
+        ids, boxes, scores, labels = _json(file, categories, records) if is_json else _text(file, categories)
         if unknown := sorted(set(ids) - set(places)):
             raise UserError(f"{file} names images outside this split ({listing(unknown, 3)}): set split to theirs.")
         if not (np.isfinite(boxes).all() and np.isfinite(scores).all()):
@@ -43,10 +47,12 @@ def read_detections(path: Path, records: Sequence[Record], categories: Mapping[s
     return detections[detections.image.argsort(stable=True)]
 
 
-def _json(path: Path, categories: Mapping[str, int]) -> _Columns:
+def _json(path: Path, categories: Mapping[str, int], records: Sequence[Record]) -> _Columns:
     entries = read_json(path)
     labels = {number: label for label, number in enumerate(categories.values())}
     try:
+        if entries and all("file_name" in entry and "category" in entry for entry in entries):
+            entries = _by_names(entries, categories, records)
         ids, numbers = [str(entry["image_id"]) for entry in entries], [int(entry["category_id"]) for entry in entries]
         boxes = np.array([entry["bbox"] for entry in entries], dtype=float).reshape(len(entries), 4)
         scores = np.array([entry["score"] for entry in entries], dtype=float)
@@ -55,6 +61,23 @@ def _json(path: Path, categories: Mapping[str, int]) -> _Columns:
     if unknown := sorted(set(numbers) - set(labels)):
         raise UserError(f"{path} has categories that data.root lacks ({listing(unknown)}): use the data set's ids.")
     return ids, from_xywh(boxes), scores, np.array([labels[number] for number in numbers], dtype=np.int64)
+
+
+def _by_names(entries: list[Any], categories: Mapping[str, int], records: Sequence[Record]) -> list[Any]:
+    """`ssd predict` knows files and class names, but not a data set's ids. It may have seen other splits too."""
+    if not any(record.image for record in records):
+        return entries
+    ids = defaultdict(list)
+    for record, parts in ((record, record.image.parts) for record in records if record.image):
+        for start in range(len(parts)):
+            ids["/".join(parts[start:])].append(record.id)
+    ours = [entry for entry in entries if entry["file_name"] in ids and entry["category"] in categories]
+    for entry in ours:
+        if len(ids[entry["file_name"]]) > 1:
+            raise UserError(f"This split has several images named {entry['file_name']}: predict on the folder above.")
+    if not ours:
+        raise UserError("No detection is of an image and a class of this split: check data.root and split.")
+    return [e | {"image_id": ids[e["file_name"]][0], "category_id": categories[e["category"]]} for e in ours]
 
 
 def _text(path: Path, categories: Mapping[str, int]) -> _Columns:

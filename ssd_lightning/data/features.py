@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, Dataset
 from tqdm.auto import tqdm
 
 from ssd_lightning.cache import ABOUT, feature_folder, gigabytes, make_room
-from ssd_lightning.data.augment import resize
 from ssd_lightning.data.images import one_thread, read_image
+from ssd_lightning.data.resize import resize
 from ssd_lightning.files import atomically, digest, file_digest
 from ssd_lightning.structures import Maps
 
@@ -78,8 +78,8 @@ class _Slot:
         return torch.from_file(str(self.folder / name), False, math.prod(self.shape), dtype=self.dtype).view(self.shape)
 
     def write(self, name: str, map_: Tensor) -> None:
-        with atomically(self.folder / name, os.urandom(4).hex()) as file:
-            file.write(map_.view(torch.uint8).numpy().data)
+        with atomically(self.folder / name, os.urandom(4).hex()) as partial:
+            partial.write_bytes(map_.view(torch.uint8).numpy().data)
 
 
 @dataclass

@@ -1,15 +1,23 @@
 """Image files. Every image is used upright, as its EXIF orientation says, in 8-bit RGB."""
 
+import math
 from pathlib import Path
 from typing import NamedTuple
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
+from torch import Tensor
 
+from ssd_lightning import limits
 from ssd_lightning.errors import UserError
 
-IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff"}
+IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".jfif", ".gif", ".pgm", ".ppm"}
+Source = str | Path | Image.Image | np.ndarray | Tensor
+
+
+class TooLarge(UserError):
+    pass
 
 
 class Header(NamedTuple):
@@ -28,24 +36,59 @@ class Header(NamedTuple):
 
 
 def read_header(path: Path) -> Header:
+    """Refuses an image that is too large, before any of it is decoded."""
     try:
         with Image.open(path) as image:
+            if math.prod(image.size) > limits.PIXELS:
+                raise Image.DecompressionBombError
             # The base method looks only at the header. PNG's own would decode the whole file.
-            return Header(image.size, Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
-    except (OSError, Image.DecompressionBombError):
+            orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+            return Header(image.size, int(orientation) if orientation in range(1, 9) else 1)
+    except Image.DecompressionBombError:
+        raise TooLarge(
+            f"{path} is past the limit of {limits.PIXELS // 10**6} megapixels: shrink it, or cut it into tiles."
+        ) from None
+    except (OSError, ValueError, SyntaxError):
         raise _unreadable(path) from None
 
 
 def read_image(path: Path) -> np.ndarray:
     """[height, width, 3]"""
-    image = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR_RGB)
+    try:
+        image = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR_RGB)
+    except (OSError, cv2.error):
+        image = None
     if image is None:
         raise _unreadable(path)
     return image
 
 
+def as_pixels(source: Source) -> np.ndarray:
+    """[height, width, 3]. An array has its channels last and a tensor first; floats run from 0 to 1."""
+    if isinstance(source, str | Path):
+        read_header(path := Path(source).expanduser())
+        return read_image(path)
+    if isinstance(source, Image.Image):
+        upright = ImageOps.exif_transpose(source)
+        source = np.asarray(upright if upright.mode.startswith("I;16") else upright.convert("RGB"))
+    elif isinstance(source, Tensor):
+        tensor = source.detach().cpu()
+        source = (tensor.float() if tensor.is_floating_point() else tensor).movedim(0, -(tensor.ndim == 3)).numpy()
+    pixels = np.atleast_3d(source)
+    if pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4) or not pixels.size:
+        shapes = "an array is [height, width, 3], and a tensor [3, height, width]"
+        raise UserError(f"A {type(source).__name__} of shape {np.shape(source)} is not an image: {shapes}.")
+    if pixels.dtype.kind == "f" and pixels.min() >= 0 and pixels.max() <= 1:
+        pixels = (255 * pixels).round().astype(np.uint8)
+    elif pixels.dtype.kind == "u" and pixels.itemsize == 2:
+        pixels = (pixels >> 8).astype(np.uint8)
+    elif pixels.dtype != np.uint8:
+        raise UserError(f"An image of {pixels.dtype} is ambiguous: give uint8, or floats from 0 to 1.")
+    return np.ascontiguousarray(pixels.repeat(3, axis=2) if pixels.shape[2] == 1 else pixels[..., :3])
+
+
 def _unreadable(path: Path) -> UserError:
-    return UserError(f"{path} cannot be read as an image: replace it, or remove it from the data set.")
+    return UserError(f"{path} cannot be read as an image: replace it or remove it.")
 
 
 def one_thread(worker: int) -> None:

@@ -1,27 +1,28 @@
-"""What the readers give, and the one place where their boxes are checked and repaired."""
+"""A split's images and objects, as the readers give them and as everything else reads them."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, overload
 
 import numpy as np
 import torch
 
-from ssd_lightning.data.images import read_header
-from ssd_lightning.errors import UserError, listing
+from ssd_lightning import limits
+from ssd_lightning.errors import UserError
 from ssd_lightning.structures import Targets
 
-WHOLE_SET = "all"  # the one split of a data set that has none
 Scoring = Literal["voc", "coco"]
+_OF_IMAGES = ("ids", "sources", "files", "sizes", "contents")
+_OF_OBJECTS = ("boxes", "labels", "difficult", "crowd", "area")
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
     """One image and its objects."""
 
-    id: int | str  # the user's
+    id: str  # the user's
     source: Path  # the file that labels it
     image: Path | None
     size: tuple[int, int] | None  # width, height
@@ -29,15 +30,7 @@ class Record:
     names: Sequence[str]
     difficult: np.ndarray
     crowd: np.ndarray
-    area: np.ndarray  # NaN stands for the box's own
-
-    def __str__(self) -> str:
-        return self.source.name if self.source.stem == self.id else f"image {self.id} of {self.source.name}"
-
-    @property
-    def key(self) -> object:
-        """Equal for the same image, whichever split lists it."""
-        return self.image or (self.source, self.id)
+    area: np.ndarray
 
     def only(self, rows: np.ndarray) -> "Record":
         """With some of its objects, chosen by a mask or by their numbers."""
@@ -45,66 +38,124 @@ class Record:
         return replace(self, names=[self.names[row] for row in np.arange(len(self.names))[rows]], **arrays)
 
 
-class Reader(Protocol):
-    """A data set on disk. `categories` and `scoring` cover the splits that have been read."""
+@dataclass(eq=False)
+class Records(Sequence[Record]):
+    """Held as columns with no Python objects, whose reference counts would have each loader process copy them all.
 
-    splits: list[str]
-    scoring: Scoring
+    Text is in the file system's encoding.
+    """
+
+    ids: np.ndarray  # [N]
+    sources: np.ndarray
+    files: np.ndarray  # as the labels state them; once they have been found, their paths, or empty
+    sizes: np.ndarray  # [N, 2], 0 where unknown
+    contents: np.ndarray  # a hash of each image's file, 0 where unknown
+    image: np.ndarray  # [G], ascending
+    boxes: np.ndarray
+    labels: np.ndarray  # places in `classes`
+    difficult: np.ndarray
+    crowd: np.ndarray
+    area: np.ndarray  # until it is checked, NaN stands for the box's own
+    classes: list[str]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __iter__(self) -> Iterator[Record]:
+        return map(self.__getitem__, range(len(self)))
+
+    @overload
+    def __getitem__(self, place: int) -> Record: ...
+    @overload
+    def __getitem__(self, place: slice) -> "Records": ...
+    def __getitem__(self, place: int | slice) -> "Record | Records":
+        if isinstance(place, slice):
+            return self.of_images(np.isin(np.arange(len(self)), np.arange(len(self))[place]))
+        place = range(len(self))[place]
+        rows, (width, height) = slice(*self.image.searchsorted([place, place + 1])), self.sizes[place].tolist()
+        name, source, file = (os.fsdecode(column[place]) for column in (self.ids, self.sources, self.files))
+        return Record(
+            *(name, Path(source), Path(file) if file else None, (width, height) if width else None, self.boxes[rows]),
+            *(
+                [self.classes[label] for label in self.labels[rows]],
+                self.difficult[rows],
+                self.crowd[rows],
+                self.area[rows],
+            ),
+        )
+
+    def where(self, place: int) -> str:
+        """An image's labels, for a message."""
+        source, name = os.fsdecode(self.sources[place]), os.fsdecode(self.ids[place])
+        return source if source.lower().endswith(".xml") else f"{source} (image {name})"
 
     @property
-    def categories(self) -> dict[str, int]:
-        """The user's id for each class name, in the order of the labels."""
+    def present(self) -> list[str]:
+        """The classes that have objects."""
+        return [self.classes[label] for label in np.flatnonzero(np.bincount(self.labels))]
 
-    def read(self, split: str) -> list[Record]: ...
+    def of_images(self, keep: np.ndarray) -> "Records":
+        kept = self.of_objects(keep[self.image])
+        columns: dict[str, Any] = {name: getattr(self, name)[keep] for name in _OF_IMAGES}
+        return self if keep.all() else replace(kept, image=(keep.cumsum() - 1)[kept.image], **columns)
+
+    def of_objects(self, keep: np.ndarray) -> "Records":
+        if keep.all():
+            return self
+        return replace(self, **{name: getattr(self, name)[keep] for name in ("image", *_OF_OBJECTS)})
+
+    def renamed(self, names: Mapping[str, str], classes: list[str]) -> "Records":
+        """With these `classes`, and without the objects of a class that `names` does not take to one of them."""
+        places = {name: place for place, name in enumerate(classes)}
+        labels = np.array([places.get(names.get(name, ""), -1) for name in self.classes], dtype=int)[self.labels]
+        return replace(self, labels=labels, classes=classes).of_objects(labels >= 0)
+
+    def targets(self, classes: Sequence[str], dtype: torch.dtype) -> Targets:
+        """All of them as one batch."""
+        same = self.renamed({name: name for name in classes}, list(classes))
+        columns = {name: torch.from_numpy(getattr(same, name)) for name in ("image", *_OF_OBJECTS, "sizes")}
+        columns |= {name: columns[name].to(dtype) for name in ("boxes", "area")}
+        return Targets(**columns, ids=torch.arange(len(self)), most=int(np.bincount(same.image).max(initial=0)))
 
 
-class Repairs:
-    """Brings records into the form that everything else relies on, and keeps count of what it changed."""
+def joined(parts: Sequence[Records]) -> Records:
+    if len(parts) == 1:
+        return parts[0]
+    classes = list(dict.fromkeys(name for part in parts for name in part.classes))
+    parts = [part.renamed({name: name for name in classes}, classes) for part in (*parts, _NONE)]
+    starts = np.cumsum([0, *map(len, parts)])
+    columns = {name: np.concatenate([getattr(part, name) for part in parts]) for name in _OF_IMAGES + _OF_OBJECTS}
+    image = np.concatenate([part.image + start for part, start in zip(parts, starts, strict=False)])
+    return Records(**columns, image=image, classes=classes)
 
-    def __init__(self, need_images: bool) -> None:
-        self.need_images = need_images
-        self.found: dict[str, list[str]] = defaultdict(list)
 
-    def __call__(self, record: Record) -> Record:
-        if not np.isfinite(record.boxes).all():
-            raise UserError(f"{record.source} has a box in image {record.id} that is not four numbers: correct it.")
-        size, boxes = record.size, record.boxes
-        if self.need_images and record.image is None:
-            remedy = "restore it, or name the images' folder with data.images"
-            raise UserError(f"The image of {record} (in {record.source.parent}) is missing: {remedy}.")
-        if record.image:
-            header = read_header(record.image)
-            size = header.size
-            if record.size != size and record.size == header.stored_size:
-                boxes = header.upright(boxes)  # the labelling tool ignored the photo's rotation
-        ordered = np.sort(boxes.reshape(-1, 2, 2), axis=1)
-        clipped = ordered.clip(0, size or np.inf)
-        sides = clipped[:, 1] - clipped[:, 0]
-        usable = (sides > 0).all(axis=1)
-        area = np.where(np.isnan(record.area), sides.prod(axis=1), record.area)
-        record = replace(record, size=size, boxes=clipped.reshape(-1, 4), area=area)
-        if usable.all():
-            return record
-        self.found["Empty boxes dropped"] += [str(record)] * int((~usable).sum())
-        return record.only(usable)
+def text_column(texts: Sequence[str], source: object = "") -> np.ndarray:
+    encoded = [os.fsencode(text) for text in texts]
+    if source and max(map(len, encoded), default=0) > limits.NAME_BYTES:
+        raise UserError(f"{source} has an id or file name past the limit of {limits.NAME_BYTES:,} bytes: shorten it.")
+    return np.array(encoded, dtype=bytes)
 
-    def notes(self) -> list[str]:
-        return [f"{what}: {len(where)} ({listing(dict.fromkeys(where))})." for what, where in self.found.items()]
+
+_NONE = Records(
+    *(text_column([]) for _ in range(3)),
+    *(np.zeros((0, 2), int), np.zeros(0, np.uint64), np.zeros(0, int), np.zeros((0, 4)), np.zeros(0, int)),
+    *(np.zeros(0, bool), np.zeros(0, bool), np.zeros(0), []),
+)
 
 
 def pack(records: Sequence[Record], ids: Sequence[int], labels: Mapping[str, int], dtype: torch.dtype) -> Targets:
     counts = [len(record.names) for record in records]
 
-    def joined(name: str) -> torch.Tensor:
+    def column(name: str) -> torch.Tensor:
         return torch.from_numpy(np.concatenate([getattr(record, name) for record in records]))
 
     return Targets(
-        boxes=joined("boxes").to(dtype),
+        boxes=column("boxes").to(dtype),
         labels=torch.tensor([labels[name] for record in records for name in record.names], dtype=torch.long),
         image=torch.from_numpy(np.repeat(np.arange(len(records)), counts)),
-        difficult=joined("difficult"),
-        crowd=joined("crowd"),
-        area=joined("area").to(dtype),
+        difficult=column("difficult"),
+        crowd=column("crowd"),
+        area=column("area").to(dtype),
         ids=torch.tensor(ids),
         sizes=torch.tensor([record.size or (0, 0) for record in records]),
         most=max(counts),
@@ -113,13 +164,17 @@ def pack(records: Sequence[Record], ids: Sequence[int], labels: Mapping[str, int
 
 def is_set(flag: object) -> bool:
     """Whether a `difficult`, `ignore` or `iscrowd` field is on, however a tool spelt it."""
-    return str(flag).strip().lower() in ("1", "1.0", "true", "yes")
+    return bool(flag) and str(flag).strip().lower() in ("1", "1.0", "true", "yes")
 
 
-def visible(folder: Path) -> list[Path]:
-    """A folder's entries in order, without hidden ones such as the `._` files that a Mac leaves."""
-    return [
-        folder / name
-        for name in sorted(path.name for path in folder.iterdir())
-        if not name.startswith((".", "__MACOSX"))
-    ]
+def as_number(value: Any) -> float:
+    """An optional field's value. NaN for one that is missing, or is not a number above 0."""
+    try:
+        return number if 0 < (number := float(value)) < 1e15 else np.nan
+    except (TypeError, ValueError, OverflowError):
+        return np.nan
+
+
+def as_sizes(stated: Sequence[tuple[Any, Any]]) -> np.ndarray:
+    sizes = np.array([(as_number(width), as_number(height)) for width, height in stated]).reshape(-1, 2)
+    return np.where((sizes >= 1).all(axis=1, keepdims=True), sizes, 0).astype(int)

@@ -1,17 +1,27 @@
-"""PASCAL VOC: an XML file for each image, and a list for each split."""
+"""PASCAL VOC: an XML file for each image, and perhaps a list for each split."""
 
-from functools import cached_property
+import hashlib
+import os
+import re
+from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from lxml import etree
 
-from ssd_lightning.data.images import IMAGE_SUFFIXES
-from ssd_lightning.data.records import WHOLE_SET, Record, Scoring, is_set, visible
+from ssd_lightning import limits
+from ssd_lightning.data.checks import Problems
+from ssd_lightning.data.classes import tidy
+from ssd_lightning.data.finder import stem
+from ssd_lightning.data.index import Arrays, remembered
+from ssd_lightning.data.layout import WHOLE_SET, folder_of, split_named, split_of
+from ssd_lightning.data.records import Records, Scoring, as_sizes, is_set, text_column
 from ssd_lightning.errors import UserError
 
-_PARSER = etree.XMLParser(resolve_entities=False)
+_PARSER = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True)
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_LIST = re.compile(r"(.*?)/ImageSets/(?:Main/)?([^/]+)\.txt", re.IGNORECASE)
 
 
 def from_devkit(boxes: np.ndarray) -> np.ndarray:
@@ -20,106 +30,144 @@ def from_devkit(boxes: np.ndarray) -> np.ndarray:
 
 
 class VOCReader:
-    """One year's folder, or several side by side, whose splits are then named like `VOC2007/trainval`."""
+    """Splits come from lists in `ImageSets`, and are named like `VOC2007/trainval`; or else from folders' names."""
 
     scoring: Scoring = "voc"
+    own_names = True
 
-    def __init__(self, years: list["_Year"]) -> None:
-        self._splits = {
-            f"{year.folder.name}/{split}" if len(years) > 1 else split: (year, split)
-            for year in years
-            for split in year.lists or [WHOLE_SET]
-        }
-        self.splits = list(self._splits)
-        self._names: set[str] = set()
+    def __init__(self, root: Path, labels: list[str], texts: list[str], problems: Problems) -> None:
+        self._root, self._problems = root, problems
+        self.categories: dict[str, int | None] = {}
+        self._parts: dict[str, list[tuple[list[str], str | None]]] = defaultdict(list)  # XML files, and their list
+        kits: dict[str, dict[str, str]] = defaultdict(dict)
+        for found in filter(None, map(_LIST.fullmatch, texts)):
+            kits[found[1]][found[2].lower()] = found[0]
+        for kit, lists in sorted(kits.items(), reverse=True):  # one inside another comes first
+            inside = [path for path in labels if path.startswith(kit + os.sep)]
+            # The devkit also has a list for each class and split, such as cat_train.txt.
+            lists = {
+                name: path for name, path in lists.items() if not any(name.endswith(f"_{other}") for other in lists)
+            }
+            if inside and any(map(split_named, lists)):
+                labels = [path for path in labels if not path.startswith(kit + os.sep)]
+                for name, path in lists.items():
+                    self._parts[f"{Path(kit).name}/{name}"].append((inside, path))
+        folders = defaultdict(list)
+        for path in labels:
+            folders[folder_of(path)].append(path)
+        named = {folder: split_of(folder, root) for folder in folders}
+        rest = "other" if self._parts or any(named.values()) else WHOLE_SET
+        for folder, split in named.items():
+            self._parts[split or rest].append((folders[folder], None))
+        self.splits = sorted(self._parts)
 
-    @classmethod
-    def find(cls, root: Path, images: Path | None) -> "VOCReader | None":
-        for pattern in ("", "*", "*/VOC*"):
-            folders = sorted(root.glob(f"{pattern}/")) if pattern else [root]
-            years = [_Year(folder, images) for folder in folders if not folder.name.startswith((".", "__MACOSX"))]
-            if years := [year for year in years if year.annotations]:
-                return cls(years)
-        return None
-
-    @property
-    def categories(self) -> dict[str, int]:
-        return {name: number for number, name in enumerate(sorted(self._names), start=1)}
-
-    def read(self, split: str) -> list[Record]:
-        year, name = self._splits[split]
-        records = year.read(name)
-        self._names.update(name for record in records for name in record.names)
+    def read(self, split: str) -> Records:
+        paths = [
+            path for files, listed in self._parts[split] for path in (self._listed(listed, files) if listed else files)
+        ]
+        contents, total = [_content(path) for path in paths], hashlib.sha256(os.fsencode("\0".join(paths)))
+        for content in contents:
+            total.update(content + b"\0")
+        arrays: Any = remembered((self._root, split), total.hexdigest(), lambda: _parsed(paths, contents))
+        records = Records(**arrays | {"classes": arrays["classes"].tolist()})
+        self.categories |= dict.fromkeys(records.classes)
         return records
 
-
-class _Year:
-    def __init__(self, folder: Path, images: Path | None) -> None:
-        self.folder = folder
-        inside = {path.name.lower(): path for path in visible(folder)}
-        self._image_folder = images or inside.get("jpegimages") or inside.get("images") or folder
-        xml_folder = inside.get("annotations", folder)
-        self.annotations = _by_stem(xml_folder, {".xml"})
-        self.lists = _by_stem(folder / "ImageSets" / "Main", {".txt"})
-        # The devkit also has a list for each class and split, such as cat_train.txt.
-        self.lists = {name: path for name, path in self.lists.items() if name.partition("_")[2] not in self.lists}
-
-    @cached_property
-    def _images(self) -> dict[str, Path]:
-        return _by_stem(self._image_folder, IMAGE_SUFFIXES)
-
-    def read(self, split: str) -> list[Record]:
-        if not self.lists:
-            return [self._record(path) for path in self.annotations.values()]
-        lines = self.lists[split].read_text(encoding="utf-8-sig", errors="replace").splitlines()
-        stems = dict.fromkeys(line.strip() for line in lines if line.strip())
-        if missing := [stem for stem in stems if stem not in self.annotations]:
-            if split == "test" and len(missing) == len(stems):
-                return []  # its labels are kept secret, as VOC2012's are
-            raise UserError(
-                f"{self.lists[split]} lists {missing[0]!r}, which has no XML file: add it or drop the line."
-            )
-        return [self._record(self.annotations[stem]) for stem in stems]
-
-    def _record(self, path: Path) -> Record:
-        try:
-            root = etree.fromstring(path.read_bytes(), _PARSER)
-        except (etree.XMLSyntaxError, OSError) as error:
-            raise UserError(f"{path} cannot be read as XML ({error.args[-1]}): repair it or remove it.") from None
-        if root.tag != "annotation":
-            raise UserError(f"{path} holds <{root.tag}> and not VOC's <annotation>: export it as PASCAL VOC.")
-        objects = root.findall("object")
-        names = [(element.findtext("name") or "").strip() for element in objects]
-        if not all(names):
-            raise UserError(f"{path} has an object with no <name>: give it its class.")
-        try:
-            corners = [[float(element.find("bndbox").findtext(side)) for side in _CORNERS] for element in objects]
-        except (AttributeError, TypeError, ValueError):
-            raise UserError(f"{path} has a <bndbox> without numbers for {', '.join(_CORNERS)}: correct it.") from None
-        points = np.sort(np.array(corners).reshape(-1, 2, 2), axis=1)
-        boxes = points.reshape(-1, 4)
-        stray_click = (points[:, 0] == points[:, 1]).any(axis=1, keepdims=True)  # stays empty, and so is dropped
-        stated = Path((root.findtext("filename") or "").strip().replace("\\", "/")).stem
-        return Record(
-            id=path.stem,
-            source=path,
-            image=self._images.get(path.stem) or self._images.get(stated),
-            size=_size(root),
-            boxes=np.where(stray_click, boxes, from_devkit(boxes)),
-            names=names,
-            difficult=np.array([is_set(element.findtext("difficult")) for element in objects], dtype=bool),
-            crowd=np.zeros(len(objects), dtype=bool),
-            area=np.full(len(objects), np.nan),
-        )
+    def _listed(self, path: str, files: list[str]) -> list[str]:
+        by_stem = defaultdict(list)
+        for file in files:
+            by_stem[stem(file[:-4])].append(file)
+        content = _content(path)
+        lines = content.decode(
+            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace"
+        ).splitlines()
+        found, missing = {}, []
+        for line in filter(None, (re.sub(r"(?i)\.xml$", "", line.strip()).replace("\\", "/") for line in lines)):
+            named = by_stem.get(stem(line), [])
+            named = [file for file in named if f"/{os.path.dirname(line)}/" in file] or named  # noqa: PTH120
+            found |= dict.fromkeys(named)
+            missing += [f"{path} ({line})"] * (not named)
+        if found or "test" not in Path(path).stem:  # a test split's labels may be kept secret, as VOC2012's are
+            self._problems.name("Listed images left out, because they have no XML file", missing)
+        return list(found)
 
 
-def _size(root: etree._Element) -> tuple[int, int] | None:
+def voc_files(paths: list[str]) -> list[str]:
+    """Those in folders where some XML file is VOC's."""
+    folders = defaultdict(list)
+    for path in paths:
+        folders[folder_of(path)].append(path)
+
+    def is_voc(path: str) -> bool:
+        return bool(re.search(rb"<annotation[\s>/]", _content(path, 4096).replace(b"\0", b"")))
+
+    return [path for files in folders.values() if any(map(is_voc, files[:20])) for path in files]
+
+
+def _content(path: str, most: int = limits.XML_BYTES + 1) -> bytes:
     try:
-        width, height = (int(float(root.findtext(f"size/{side}"))) for side in ("width", "height"))
-    except (TypeError, ValueError, OverflowError):
-        return None
-    return (width, height) if min(width, height) > 0 else None
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            content = file.read(min(most, os.fstat(file.fileno()).st_size))
+    except OSError as error:
+        raise UserError(f"{path} cannot be opened ({error.strerror}): restore it or remove it.") from None
+    if len(content) > limits.XML_BYTES and path.lower().endswith(".xml"):
+        raise UserError(f"{path} is past the limit of {limits.XML_BYTES // 10**6} MB for an XML file: remove it.")
+    return content
 
 
-def _by_stem(folder: Path, suffixes: set[str]) -> dict[str, Path]:
-    return {path.stem: path for path in visible(folder) if path.suffix.lower() in suffixes} if folder.is_dir() else {}
+def _parsed(paths: list[str], contents: list[bytes]) -> Arrays:
+    images, errors = [], []
+    for path, content in zip(paths, contents, strict=True):
+        try:
+            images.append(_image(path, content))
+        except UserError as error:
+            errors.append(error.text)
+    if errors:
+        raise UserError(errors[0] + f" {len(errors) - 1:,} more XML files have faults." * (len(errors) > 1))
+    objects = [each for _, _, own in images for each in own]
+    classes, labels = np.unique(np.array([name for name, _, _ in objects], dtype=str), return_inverse=True)
+    boxes = np.array([corners for _, corners, _ in objects]).reshape(-1, 2, 2)
+    # The smaller corner moves by a pixel. A stray click stays empty, and so is dropped.
+    lower = np.stack([boxes[:, 0] < boxes[:, 1], boxes[:, 1] < boxes[:, 0]], axis=1)
+    return {
+        "ids": text_column([Path(path).stem for path in paths]),
+        "sources": text_column(paths),
+        "files": text_column([file[-limits.NAME_BYTES // 4 :] for file, _, _ in images]),
+        "sizes": as_sizes([size for _, size, _ in images]),
+        "contents": np.zeros(len(paths), np.uint64),
+        "image": np.repeat(np.arange(len(paths)), [len(own) for _, _, own in images]).astype(int),
+        "boxes": (boxes - lower).reshape(-1, 4),
+        "labels": labels,
+        "difficult": np.array([difficult for _, _, difficult in objects], dtype=bool),
+        "crowd": np.zeros(len(objects), dtype=bool),
+        "area": np.full(len(objects), np.nan),
+        "classes": classes,
+    }
+
+
+def _image(path: str, content: bytes) -> tuple[str, tuple[Any, Any], list[tuple[str, list[float], bool]]]:
+    """The stated file name and size, and each object's name, corners and difficulty."""
+    try:
+        root = etree.fromstring(content.lstrip(), _PARSER)
+    except etree.XMLSyntaxError as error:
+        raise UserError(
+            f"{path} cannot be read as XML ({' '.join(str(error.msg).split())}): repair it or remove it."
+        ) from None
+    if root.tag != "annotation":
+        raise UserError(f"{path} holds <{root.tag}> and not VOC's <annotation>: export it as PASCAL VOC, or move it.")
+    objects = []
+    for element in root.iterfind("object"):
+        parts = {part.tag: part for part in element}
+        if (
+            "name" not in parts
+            or len(parts["name"])
+            or not 0 < len(name := tidy(parts["name"].text)) <= limits.NAME_BYTES
+        ):
+            raise UserError(f"{path} has an object with no <name> in plain text: give it its class.")
+        try:
+            sides = {side.tag: side.text for side in parts["bndbox"]}
+            corners = [float(sides[side]) for side in _CORNERS]
+        except (KeyError, TypeError, ValueError):
+            raise UserError(f"{path} has a <bndbox> without numbers for {', '.join(_CORNERS)}: correct it.") from None
+        objects.append((name, corners, "difficult" in parts and is_set(parts["difficult"].text)))
+    return root.findtext("filename") or "", (root.findtext("size/width"), root.findtext("size/height")), objects

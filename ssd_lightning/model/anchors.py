@@ -9,11 +9,10 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from ssd_lightning import limits
 from ssd_lightning.boxes import corners
 from ssd_lightning.errors import UserError
 from ssd_lightning.settings import Count, Positive, Size, component, pair
-
-MOST_BOXES = 1_000_000
 
 
 @component
@@ -52,8 +51,10 @@ class Anchors:
             for entry, k in zip(lists[key] or (), self.ks, strict=False):
                 if isinstance(entry, Sequence) and len(entry) != k:
                     raise UserError(f"lists {len(entry)} boxes for a grid whose k is {k}: make them agree.", key)
-        if (total := sum(self.counts)) > MOST_BOXES:
-            raise UserError(f"and k give {total:,} default boxes: use fewer, at most {MOST_BOXES:,}.", "grids")
+        if (total := sum(self.counts)) > limits.DEFAULT_BOXES:
+            raise UserError(
+                f"and k give {total:,} default boxes: use fewer, within the limit of {limits.DEFAULT_BOXES:,}.", "grids"
+            )
 
     @property
     def cells(self) -> list[tuple[int, int]]:

@@ -124,7 +124,7 @@ class _TimmMaps(nn.Module):
         self.attentions: list[Any] = [layer for layer in self.modules() if getattr(layer, "fused_attn", False)]
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        lean = self.transformer and images.is_cpu and not self.training
+        lean = self.transformer and images.is_cpu and not self.training and not torch.jit.is_tracing()
         # Without AMX, torch's fused bfloat16 attention takes over twice as long as two matrix products.
         unfused = lean and torch.is_autocast_enabled("cpu") and not torch.cpu._is_amx_tile_supported()
         for attention in self.attentions:

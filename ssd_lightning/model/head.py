@@ -76,4 +76,6 @@ class MultiScaleHead(nn.Module):
 
 def _per_box(predictors: nn.ModuleList, levels: list[Tensor], columns: int) -> Tensor:
     outputs = (predictor(level) for predictor, level in zip(predictors, levels, strict=True))
-    return torch.cat([output.permute(0, 2, 3, 1).reshape(len(output), -1, columns) for output in outputs], 1).float()
+    return torch.cat(
+        [output.permute(0, 2, 3, 1).reshape(output.shape[0], -1, columns) for output in outputs], 1
+    ).float()

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torchvision.ops import nms
 
 from ssd_lightning.settings import Count, Fraction, component
 from ssd_lightning.structures import Detections
@@ -40,6 +39,8 @@ class NMS:
     def _survivors(self, boxes: Tensor, scores: Tensor) -> Tensor:
         # A box's fate depends only on better ones. So once the best few give `top` survivors the rest cannot
         # matter, and a generous number of candidates costs time only in the images that need them.
+        from torchvision.ops import nms  # takes a second to import, which an exported detector is spared
+
         count = 2 * self.top
         while len(kept := nms(boxes[:count], scores[:count], self.iou)) < self.top and count < len(boxes):
             count *= 2

@@ -1,6 +1,5 @@
-"""A study's plots, as Plotly's plain dicts. The browser draws them, so a report takes no time to write."""
+"""A study's plots."""
 
-import html
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations, cycle
@@ -10,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from ssd_lightning.evaluation.diagnosis import AXIS, FAULTS
+from ssd_lightning.report.chart import LEGEND, Plot, chart, escaped
 from ssd_lightning.report.study import BEST, TIED, WORSE, Study
 from ssd_lightning.report.variant import Variant
 
-Plot = dict[str, Any]
 _COLOURS = ("#1f6feb", "#e8710a", "#1a7f37", "#cf222e", "#8250df", "#0e9aa7", "#a0522d", "#d6409f")
 _OF_VERDICTS = {BEST: "#1a7f37", TIED: "#1f6feb", WORSE: "#8c959f", "": "#1f6feb"}
 KIND_COLOURS = {
@@ -42,25 +41,9 @@ def plots(study: Study) -> dict[str, dict[str, Plot]]:
     return {name: section for name, section in sections.items() if section}
 
 
-def _plot(traces: Sequence[Plot], x: str, y: str, **layout: Any) -> Plot:
-    axes = {
-        f"{name}axis": {"title": {"text": _text(title), "standoff": 8}, "automargin": True, "zeroline": False}
-        | layout.pop(f"{name}axis", {})
-        for name, title in (("x", x), ("y", y))
-    }
-    axes["xaxis"]["minorloglabels"] = "complete"
-    frame = {"margin": {"l": 50, "r": 15, "t": 15, "b": 45}, "showlegend": False, "hovermode": "closest"}
-    return {"data": list(traces), "layout": frame | axes | layout}
-
-
-def _text(value: object) -> str:
-    """Plotly reads tags in its labels."""
-    return html.escape(str(value), quote=False)
-
-
 def _points(variants: Sequence[Variant], x: Sequence[Any], **more: Any) -> Plot:
     marker = {"color": [_OF_VERDICTS[variant.verdict] for variant in variants], "size": 8, "opacity": 0.8}
-    text = [_text(f"#{variant.number} {variant.name}") for variant in variants]
+    text = [escaped(f"#{variant.number} {variant.name}") for variant in variants]
     points = {"x": x, "y": [variant.score for variant in variants], "hovertext": text, "hoverinfo": "text+y"}
     return {"type": "scatter", "mode": "markers", "marker": marker} | points | more
 
@@ -78,7 +61,7 @@ def _means(study: Study, *keys: str) -> dict[tuple[Any, ...], float]:
 
 
 def _ticks(levels: Sequence[Any]) -> Plot:
-    texts = [_text(str(level)[-32:] or "not read") for level in levels]
+    texts = [escaped(str(level)[-32:] or "not read") for level in levels]
     return {"tickvals": list(range(len(levels))), "ticktext": texts, "showgrid": False}
 
 
@@ -87,7 +70,7 @@ def _effects(study: Study) -> Iterator[tuple[str, Plot]]:
         levels, values = _levels(study, key), [variant.cells[key] for variant in study.scored]
         if len(levels) > _MOST_LEVELS and not any(isinstance(level, str) for level in levels):  # as a search leaves
             axis = {"type": "log" if 0 < 30 * levels[0] < levels[-1] else "linear"}
-            yield key, _plot([_points(study.scored, values)], key, study.monitor, xaxis=axis)
+            yield key, chart([_points(study.scored, values)], key, study.monitor, xaxis=axis)
         elif len(levels) > 1:
             means, places = _means(study, key), list(range(len(levels)))
             line = {"type": "scatter", "x": places, "y": [means[(level,)] for level in levels], "hoverinfo": "y"}
@@ -95,7 +78,7 @@ def _effects(study: Study) -> Iterator[tuple[str, Plot]]:
             spread = 0.3 * (len(values) > len(levels))
             x = [levels.index(value) + spread * (n * 0.618 % 1 - 0.5) for n, value in enumerate(values)]
             traces = [line, _points(study.scored, x)]
-            yield key, _plot(traces, key, study.monitor, xaxis=_ticks(levels) | {"range": [-0.5, len(levels) - 0.5]})
+            yield key, chart(traces, key, study.monitor, xaxis=_ticks(levels) | {"range": [-0.5, len(levels) - 0.5]})
 
 
 def _pairs(study: Study) -> Iterator[tuple[str, Plot]]:
@@ -106,7 +89,7 @@ def _pairs(study: Study) -> Iterator[tuple[str, Plot]]:
         trace = {"type": "heatmap", "z": [[means.get((x, y)) for x in columns] for y in lines], "hoverinfo": "z"}
         trace |= {"texttemplate": "%{z:.3f}", "colorscale": [[0, "#f3f7fc"], [1, "#1a56b0"]], "showscale": False}
         trace |= {"xgap": 2, "ygap": 2}
-        yield f"{across} and {down}", _plot([trace], across, down, xaxis=_ticks(columns), yaxis=_ticks(lines))
+        yield f"{across} and {down}", chart([trace], across, down, xaxis=_ticks(columns), yaxis=_ticks(lines))
 
 
 def _costs(study: Study) -> Iterator[tuple[str, Plot]]:
@@ -123,16 +106,13 @@ def _costs(study: Study) -> Iterator[tuple[str, Plot]]:
             labels = [f"#{variant.number}" if variant in featured(study) else "" for variant in variants]
             trace = _points(variants, x, mode="markers+text", text=labels, textposition="middle right", **bars)
             axis = {"type": "log" if max(x) > 10 * min(x) else "linear"}
-            yield title, _plot([trace | {"cliponaxis": False}], title, study.monitor, xaxis=axis)
+            yield title, chart([trace | {"cliponaxis": False}], title, study.monitor, xaxis=axis)
 
 
 def _line(variant: Variant, colour: str | None, x: Any, y: Any, mode: str = "lines") -> Plot:
-    named = {"name": _text(variant.short_name[:48]), "hovertext": _text(variant.name), "hoverinfo": "text+x+y"}
+    named = {"name": escaped(variant.short_name[:48]), "hovertext": escaped(variant.name), "hoverinfo": "text+x+y"}
     style = {"line": {"color": colour or "#d8dee4", "width": 2 if colour else 1}, "showlegend": bool(colour)}
     return {"type": "scatter", "mode": mode, "x": list(x), "y": list(y), "legendrank": variant.number} | named | style
-
-
-_LEGEND: Plot = {"showlegend": True, "legend": {"font": {"size": 11}, "orientation": "h", "y": -0.2, "yanchor": "top"}}
 
 
 def _learning(study: Study) -> Iterator[tuple[str, Plot]]:
@@ -146,7 +126,7 @@ def _learning(study: Study) -> Iterator[tuple[str, Plot]]:
                 mode = "lines+markers" if len(rows) < 4 else "lines"
                 traces.append(_line(variant, colours.get(variant), *zip(*rows, strict=True), mode=mode))
         if traces:
-            yield name, _plot(traces, "Epoch", name, xaxis={"tickformat": ",d", "nticks": 8}, **_LEGEND)
+            yield name, chart(traces, "Epoch", name, xaxis={"tickformat": ",d", "nticks": 8}, **LEGEND)
 
 
 def _precision(variants: Sequence[Variant]) -> Plot:
@@ -157,27 +137,30 @@ def _precision(variants: Sequence[Variant]) -> Plot:
 
     names = list({name: 0 for variant in variants for name in variant.evidence[0]["diagnosis"]["precision"]})
     choices = [
-        {"label": _text(name or "Mean of the classes"), "args": [{"y": [curve(variant, name) for variant in variants]}]}
+        {
+            "label": escaped(name or "Mean of the classes"),
+            "args": [{"y": [curve(variant, name) for variant in variants]}],
+        }
         for name in [None, *names]
     ]
     menu = {"buttons": choices, "x": 0, "xanchor": "left", "y": 1.02, "yanchor": "bottom"}
     traces = [_line(v, colour, AXIS.tolist(), curve(v, None)) for v, colour in zip(variants, cycle(_COLOURS))]
-    return _plot(traces, "Recall", "Precision", yaxis={"range": [0, 1.02]}, updatemenus=[menu], **_LEGEND)
+    return chart(traces, "Recall", "Precision", yaxis={"range": [0, 1.02]}, updatemenus=[menu], **LEGEND)
 
 
 def _f1(variants: Sequence[Variant]) -> Plot:
     curves = [np.mean([each["diagnosis"]["f1_curve"] for each in variant.evidence], axis=0) for variant in variants]
     traces = [_line(v, c, AXIS.tolist(), f1.tolist()) for v, c, f1 in zip(variants, cycle(_COLOURS), curves)]
-    return _plot(traces, "Score threshold", "F1", **_LEGEND)
+    return chart(traces, "Score threshold", "F1", **LEGEND)
 
 
 def _errors(variants: Sequence[Variant]) -> Plot:
     traces = [
         {"type": "bar", "orientation": "h", "name": kind, "marker": {"color": KIND_COLOURS[kind]}}
-        | {"y": [_text(variant.short_name[:48]) for variant in variants], "texttemplate": "%{x:,.0f}", "textangle": 0}
+        | {"y": [escaped(variant.short_name[:48]) for variant in variants], "texttemplate": "%{x:,.0f}", "textangle": 0}
         | {"x": [fmean(each["diagnosis"]["counts"][kind] for each in variant.evidence) for variant in variants]}
         for kind in ("true", "missed", *FAULTS)
     ]
     legend = {"orientation": "h", "traceorder": "normal", "y": 1, "yanchor": "bottom"}
     style = {"barmode": "stack", "showlegend": True, "legend": legend, "uniformtext": {"minsize": 10, "mode": "hide"}}
-    return _plot(traces, "Objects and detections", "", yaxis={"autorange": "reversed", "type": "category"}, **style)
+    return chart(traces, "Objects and detections", "", yaxis={"autorange": "reversed", "type": "category"}, **style)

@@ -68,7 +68,7 @@ def forget_labels() -> None:
 def _labels(settings: str) -> Labels:
     data, augment, seed = json.loads(settings)
     catalog = build(data, "data", need_images=False)
-    train, val = (plain_objects(catalog.split(split), list(catalog.categories)) for split in ("train", "val"))
+    train, val = (plain_objects(catalog.split(split)) for split in ("train", "val"))
     if augment:
         from ssd_lightning.analysis.augmented import augmented_objects
 

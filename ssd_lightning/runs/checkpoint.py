@@ -2,7 +2,7 @@
 
 import io
 import pkgutil
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,48 +11,67 @@ from torch import Tensor, nn
 
 from ssd_lightning.errors import UserError
 from ssd_lightning.files import replacing
-from ssd_lightning.runs.config import Config, build, is_ours, targets, without
+from ssd_lightning.runs.config import Config, build, targets, without
 
 if TYPE_CHECKING:
     from ssd_lightning.model import Backbone
 
 FORMAT = 1
-_FOR_TRAINING = ("augment", "optimizer", "schedule", "ema", "logger", "monitor", "trainer", "checkpoint", "trust")
+_FOR_EVALUATION = ("data", "backbone", "head", "anchors", "matcher", "coder", "loss", "nms")
 _PACKAGES = ("ssd_lightning.data", "ssd_lightning.model", "ssd_lightning.training")
 
 
 @dataclass
-class Checkpoint:
+class Card:
+    """What a detector's file says of it."""
+
     config: Config  # the run's, which has the anchors and the input size
     categories: dict[str, int]  # the user's id for each class name, in the order of the labels
+    score: float  # the threshold that suits viewing: the one with the best F1 in validation
+
+    def for_evaluation(self) -> Config:
+        """The config without what only training reads, and with nothing to download."""
+        return without({key: self.config[key] for key in (*_FOR_EVALUATION, "seed")}, "data.download", "data.archives")
+
+    def vet(self, file: Path, version: object, trust: bool) -> None:
+        """Unless it is trusted, it may name only our own components, and only timm's own models."""
+        if version != FORMAT:
+            raise UserError(f"{file} has format {version}, and this version reads {FORMAT}: upgrade ssd_lightning.")
+        whole = isinstance(self.config, dict) and isinstance(self.categories, dict) and "seed" in self.config
+        if not (whole and all(isinstance(self.config.get(key), dict) for key in (*_FOR_EVALUATION, "trainer"))):
+            raise damaged(file)
+        name = str(self.config["backbone"].get("name"))
+        foreign = [target for _, target in targets(self.for_evaluation()) if not _is_component(target)]
+        for stranger in [] if trust else foreign + [name] * (":" in name):
+            raise UserError(f"{file} would run {stranger}, which is not ours: if you trust it, add trust=true.")
+
+
+@dataclass
+class Checkpoint(Card):
     epoch: int
     head: dict[str, Tensor]
     backbone: dict[str, Tensor] | str  # its weights, or the checksum of a frozen one from the hub
-    score: float = 0.5  # the threshold that suits viewing: the one with the best F1 in validation
 
     def save(self, path: Path) -> None:
         save({"ssd_lightning": FORMAT, **vars(self)}, path)
 
     @classmethod
     def load(cls, file: Path, trust: bool = False) -> "Checkpoint":
-        """Unless it is trusted, it may name only our own components."""
+        """One of ours, or the weights of one of torchvision's SSDs."""
+        if file.suffix.lower() == ".onnx":
+            raise UserError(f"{file} is exported, so it can only predict and be scored: name its run's best.ckpt.")
         try:
             content = torch.load(file, map_location="cpu", weights_only=True)
-            version, checkpoint = content["ssd_lightning"], content
-            if version == FORMAT:
-                checkpoint = cls(**{field.name: content[field.name] for field in fields(cls) if field.name in content})
-        except Exception:  # a damaged pickle can raise anything
-            raise UserError(f"{file} is damaged, or is not a detector of ours: name a run's best.ckpt.") from None
-        if version != FORMAT:
-            raise UserError(f"{file} has format {version}, and this version reads {FORMAT}: upgrade ssd_lightning.")
-        for target in [] if trust else targets(checkpoint.for_evaluation()).values():
-            if not _is_component(target):
-                raise UserError(f"{file} would run {target}, which is not ours: if you trust it, add trust=true.")
-        return checkpoint
+            if "ssd_lightning" not in content:
+                from ssd_lightning.pretrained.torchvision import converted
 
-    def for_evaluation(self) -> Config:
-        """The config without what only training reads."""
-        return without(self.config, *_FOR_TRAINING)
+                content = {"ssd_lightning": FORMAT} | converted(content)
+            version = content["ssd_lightning"]
+            checkpoint = cls(**without(content, "ssd_lightning")) if version == FORMAT else cls({}, {}, 0, 0, {}, "")
+        except Exception:  # a damaged pickle can raise anything
+            raise damaged(file) from None
+        checkpoint.vet(file, version, trust)
+        return checkpoint
 
     def built_backbone(self, config: Config) -> "Backbone":
         """With its weights. `config` is `for_evaluation()`, perhaps with changes."""
@@ -75,13 +94,8 @@ class Checkpoint:
             ) from None
 
 
-def locate(source: object) -> Path:
-    """The file that `checkpoint=` names: itself, or a run's `best.ckpt`."""
-    path = Path(str(source)).expanduser().resolve()
-    file = path / "best.ckpt" if path.is_dir() else path
-    if not file.is_file():
-        raise UserError(f"There is no checkpoint at {file}: name one run's folder, or a best.ckpt file.")
-    return file
+def damaged(file: Path) -> UserError:
+    return UserError(f"{file} is damaged, or is not a detector of ours: name a run's best.ckpt.")
 
 
 def save(content: Any, path: Path) -> None:
@@ -93,5 +107,4 @@ def save(content: Any, path: Path) -> None:
 
 def _is_component(target: str) -> bool:
     package, _, name = target.rpartition(".")
-    exported = pkgutil.resolve_name(package).__all__ if package in _PACKAGES else []
-    return name in exported and is_ours(pkgutil.resolve_name(target))
+    return package in _PACKAGES and name in pkgutil.resolve_name(package).__all__

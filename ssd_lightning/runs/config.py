@@ -69,9 +69,12 @@ def leaves(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield key, node
 
 
-def targets(config: Config) -> dict[str, str]:
-    """Every `_target_`, by the key of its node."""
-    return {key.removesuffix("._target_"): str(value) for key, value in leaves(config) if key.endswith("._target_")}
+def targets(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Every `_target_` that `build` would reach, with the key of its node."""
+    if isinstance(node, dict) and "_target_" in node:
+        yield key, str(node["_target_"])
+    for name, value in node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ():
+        yield from targets(value, f"{key}.{name}" if key else str(name))
 
 
 def merged(base: Config, changes: Mapping[str, Any]) -> Config:

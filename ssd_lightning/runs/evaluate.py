@@ -9,12 +9,12 @@ from pytorch_lightning.plugins.environments import ClusterEnvironment
 
 from ssd_lightning.data import DetectionDataModule
 from ssd_lightning.data.detections import read_detections
-from ssd_lightning.data.records import WHOLE_SET, Record, pack
+from ssd_lightning.data.layout import WHOLE_SET
 from ssd_lightning.errors import UserError
 from ssd_lightning.evaluation import Scorer
 from ssd_lightning.evaluation.scorer import headline_figures
+from ssd_lightning.inference.exported import Exported, open_detector
 from ssd_lightning.runs import assemble
-from ssd_lightning.runs.checkpoint import Checkpoint
 from ssd_lightning.runs.config import Config, build
 from ssd_lightning.runs.evidence import Evidence, Witness
 from ssd_lightning.runs.folder import Figures, Group, Run
@@ -30,8 +30,12 @@ def evaluate_group(group: Group, cluster: ClusterEnvironment | None = None) -> N
     if config["detections"]:
         _score_saved(runs[0])
         return
-    checkpoint = Checkpoint.load(Path(config["checkpoint"]), config["trust"])
+    checkpoint = open_detector(Path(config["checkpoint"]), config["trust"] is True)
     data = build(config["data"], "data", classes=list(checkpoint.categories))
+    if isinstance(checkpoint, Exported):
+        for run in runs:
+            _score_exported(run, checkpoint, data)
+        return
     backbone, scoring = checkpoint.built_backbone(config), data.catalog.scoring
     module = SSDModule(backbone, data.classes, assemble.recipe(config), scoring=scoring)
     [member] = module.members
@@ -81,13 +85,26 @@ def _monitor(config: Config, scoring: str) -> str:
     return f"{config['split']}/{headline_figures(scoring)[0]}"
 
 
+def _score_exported(run: Run, exported: Exported, data: DetectionDataModule) -> None:
+    """NMS is inside it, so each setting takes a pass of its own."""
+    config, scoring = run.config, data.catalog.scoring
+    dataset, scorer, nms = data.dataset(config["split"]), Scorer(data.classes, scoring), build(config["nms"], "nms")
+    for index in range(len(dataset)):
+        images, targets, *_ = dataset.__getitems__([index])
+        assert images is not None
+        scorer.update(exported.runtime(images.permute(0, 2, 3, 1).numpy(), nms).scaled(targets.sizes), targets)
+    figures = {name: float(value) for name, value in scorer.compute().items()}
+    found, targets = scorer.scored
+    Witness(dataset.records, targets, data.classes, scoring).write(run, _monitor(config, scoring), found)
+    _finish(run, figures, {})
+
+
 def _score_saved(run: Run) -> None:
     config = run.config
     data = build(config["data"], "data", need_images=False)
-    records: list[Record] = data.catalog.split(scored_split(config, data))
-    labels = {name: label for label, name in enumerate(data.classes)}
+    records = data.catalog.split(scored_split(config, data))
     detections = read_detections(Path(config["detections"]), records, data.catalog.categories)
-    targets = pack(records, range(len(records)), labels, torch.float64)
+    targets = records.targets(data.classes, torch.float64)
     scoring = data.catalog.scoring
     Witness(records, targets, data.classes, scoring).write(run, _monitor(config, scoring), detections)
     _finish(run, Scorer(data.classes, scoring).score(detections, targets), {})

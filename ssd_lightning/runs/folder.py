@@ -158,9 +158,11 @@ class Group:
         return self.folder / "progress.json"
 
 
-def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+def write_csv(path: Path, rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = ()) -> None:
     text = io.StringIO()
-    writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)), lineterminator="\n")
+    writer = csv.DictWriter(
+        text, list(dict.fromkeys([*columns, *(name for row in rows for name in row)])), lineterminator="\n"
+    )
     writer.writerow({name: _as_text(name) for name in writer.fieldnames})
     writer.writerows({name: _as_text(value) for name, value in row.items()} for row in rows)
     write_text(path, text.getvalue())

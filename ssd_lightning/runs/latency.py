@@ -6,8 +6,8 @@ from collections.abc import Callable
 import pytorch_lightning as pl
 import torch
 
-from ssd_lightning.data.augment import resize
 from ssd_lightning.data.dataset import EvaluationSet
+from ssd_lightning.data.resize import resize
 from ssd_lightning.model import NMS
 from ssd_lightning.training import Member, SSDModule
 

@@ -14,7 +14,7 @@ from ssd_lightning.files import digest, file_digest
 from ssd_lightning.runs.config import Config, is_ours, target_of, targets, without
 
 _PACKAGE = Path(__file__).parents[1]
-NO_EFFECT = ("logger", "data.workers", "data.cache_gb")  # on a result
+NO_EFFECT = ("logger", "data.workers", "data.cache_gb", "data.download", "data.archives")  # on a result
 _LIBRARIES = (
     "ssd-lightning",
     "torch",
@@ -35,7 +35,7 @@ def identity(config: Config, files: str) -> str:
     """Stands for all that decides a result: the settings, a fingerprint of the `files` that they name, this
     package's source, and the modules of the config's other `_target_`s."""
     config = without(config, *NO_EFFECT)
-    found = [target_of({"_target_": name}, key) for key, name in targets(config).items()]
+    found = [target_of({"_target_": name}, key) for key, name in targets(config)]
     modules = {getattr(inspect.getmodule(target), "__file__", None) for target in found if not is_ours(target)}
     return digest(config, files, _SOURCE, sorted(file_digest(Path(module)) for module in modules if module))
 

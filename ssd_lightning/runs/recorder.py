@@ -75,7 +75,9 @@ class Recorder(pl.Callback):
                 backbone = self._checksum or self.module.backbone.state_dict()
                 if trainer.is_global_zero:  # the training's other runs get their copies at the end
                     config, head = self.configs[runs[0].identity], member.head.state_dict()
-                    Checkpoint(config, self.categories, trainer.current_epoch + 1, head, backbone).save(runs[0].best)
+                    Checkpoint(config, self.categories, 0.5, trainer.current_epoch + 1, head, backbone).save(
+                        runs[0].best
+                    )
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if not self.module.active:

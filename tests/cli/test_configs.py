@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from ssd_lightning.runs.config import label, target_of
-from tests.helpers import TINY, composed, metrics, voc_object, write_voc
+from tests.helpers import TINY, composed, metrics, voc_object, write_coco, write_voc
 
 CONF = Path(str(files("ssd_lightning.conf")))
 CHOICES = sorted(f"{path.parent.name}={path.stem}" for path in CONF.glob("*/*.yaml"))
@@ -18,7 +18,12 @@ ONE_STEP = ("trainer.max_steps=1", "trainer.limit_val_batches=1", "data.batch_si
 def test_a_choice_takes_a_training_step(ssd, tmp_path, choice):
     group = choice.partition("=")[0]
     small = ["logger=csv"] if group == "experiment" else [text for text in TINY if not text.startswith(group)]
-    if choice == "data=voc0712":
+    if choice == "data=coco":
+        objects = [{"image_id": 1, "category_id": 1, "bbox": [1, 1, 50, 50]}]
+        for split in ("train2017", "val2017"):
+            file = tmp_path / f"coco/annotations/instances_{split}.json"
+            write_coco(file, [1], objects, {1: "cat"}, tmp_path / "coco" / split)
+    if choice.startswith("data=voc"):
         for year in ("VOC2007", "VOC2012"):
             images = dict.fromkeys("abcd", voc_object((1, 1, 50, 50)))
             write_voc(tmp_path / "VOCdevkit" / year, images, trainval="abc", test="d")

@@ -9,8 +9,9 @@ from torchvision.ops import box_iou
 
 from ssd_lightning import UserError
 from ssd_lightning.data import Augment, DetectionDataModule, Flip, MinIoUCrop, Rotate, Zoom, ZoomOut
-from ssd_lightning.data.augment import Pipeline, resize
+from ssd_lightning.data.augment import Pipeline
 from ssd_lightning.data.geometry import View
+from ssd_lightning.data.resize import resize
 from ssd_lightning.model.warp import warp
 from ssd_lightning.runs.config import build
 from tests.helpers import composed, voc_object, write_voc

@@ -149,7 +149,7 @@ def test_a_broken_xml_file_is_named(tmp_path, content, message):
     ("change", "message"),
     [
         ({"bbox": [1, 2, 3]}, "not four numbers"),
-        ({"bbox": None}, "wrong form"),
+        ({"bbox": 7}, "wrong form"),
         ({"bbox": [1, 2, 3, "x"]}, "wrong form"),
         ({"category_id": 2}, "category 2, which it does not list"),
         ({"image_id": 2}, "image 2, which it does not list"),
@@ -161,14 +161,24 @@ def test_a_broken_json_file_is_named(tmp_path, change, message):
         catalog(write_coco(tmp_path / "bad.json", [1], objects, {1: "cat"}))
 
 
-def test_a_missing_or_unreadable_image_is_named(tmp_path):
-    image = write_voc(tmp_path, {"a": CAT}) / "JPEGImages" / "a.jpg"
-    image.write_text("<html>")
-    with pytest.raises(UserError, match=r"a\.jpg cannot be read as an image"):
-        catalog(tmp_path).split("all")
-    image.unlink()
-    with pytest.raises(UserError, match=r"image of a\.xml .* is missing"):
-        catalog(tmp_path).split("all")
+def test_missing_and_unreadable_images_are_left_out_counted_and_named(tmp_path):
+    folder = write_voc(tmp_path, dict.fromkeys("abcde", CAT)) / "JPEGImages"
+    (folder / "a.jpg").write_text("<html>")
+    (folder / "b.jpg").unlink()
+    write_image(folder / "c.jpg", format="PNG")
+    (folder / "c.jpg").write_bytes((folder / "c.jpg").read_bytes()[:-40])
+    found = catalog(tmp_path)
+    assert ids(found.split("all")) == ["d", "e"]
+    assert "Labels left out, because their image is missing: 1 (b.xml)." in found.notes()
+    assert "Unreadable images left out: 2 (a.jpg, c.jpg)." in found.notes()
+    write_image(folder / "a.jpg")
+    assert ids(catalog(tmp_path).split("all")) == ["a", "d", "e"]
+
+
+def test_a_set_that_lacks_most_of_its_images_is_refused(tmp_path):
+    (write_voc(tmp_path, {"a": CAT}) / "JPEGImages" / "a.jpg").unlink()
+    with pytest.raises(UserError, match=r"a\.xml is missing.*data\.images"):
+        catalog(tmp_path)
 
 
 def test_the_fingerprint_follows_labels_and_images(tmp_path):
@@ -180,24 +190,6 @@ def test_the_fingerprint_follows_labels_and_images(tmp_path):
     prints.append(catalog(path).fingerprint("all"))
     assert prints[0] == prints[1]
     assert len(set(prints)) == 3
-
-
-@pytest.mark.parametrize(
-    ("folder", "splits", "images", "boxes", "classes"),
-    [
-        ("bccd", ["train", "val", "test"], 364, 4886, 3),
-        ("raccoon", ["train", "val"], 200, 217, 1),
-        ("coco-mini", ["train", "val"], 100, 470 + 382, 80),
-    ],
-)
-def test_real_sets_have_their_known_counts(real, folder, splits, images, boxes, classes):
-    found = catalog(real / folder)
-    records = [record for split in splits for record in found.split(split)]
-    assert (len(records), sum(len(record.boxes) for record in records), len(found.categories)) == (
-        images,
-        boxes,
-        classes,
-    )
 
 
 def test_voc2007_has_its_known_counts(voc_labels):

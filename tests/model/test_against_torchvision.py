@@ -5,18 +5,17 @@ import torch
 from torch import nn
 from torchvision.models.detection import ssd300_vgg16, ssdlite320_mobilenet_v3_large
 
+from ssd_lightning import Detector
 from ssd_lightning.model import NMS
 from ssd_lightning.runs import assemble
+from ssd_lightning.runs.checkpoint import Checkpoint
 from ssd_lightning.training import SSDModule
 from tests.helpers import composed, targets
 
 CLASSES = ["a", "b", "c"]
 # No image is empty and no two objects share a best box: there torchvision departs from the paper.
 OBJECTS = targets([(0.11, 0.13, 0.42, 0.57, 0), (0.52, 0.31, 0.93, 0.88, 2)], [(0.23, 0.41, 0.79, 0.72, 1)])
-CASES = {
-    "ssd300": (ssd300_vgg16, ["anchors=ssd300_coco"]),
-    "ssdlite320": (ssdlite320_mobilenet_v3_large, ["backbone.reduced_tail=true", "backbone.eps=0.001"]),
-}
+CASES = {"ssd300": ssd300_vgg16, "ssdlite320": ssdlite320_mobilenet_v3_large}
 
 
 def close(ours, theirs):
@@ -24,41 +23,44 @@ def close(ours, theirs):
 
 
 @pytest.fixture(scope="module", params=CASES)
-def pair(request):
-    make, overrides = CASES[request.param]
-    config = composed(f"experiment={request.param}", "backbone.pretrained=false", *overrides)
+def saved(request, tmp_path_factory):
+    """torchvision's model with random weights, and their file."""
     torch.manual_seed(0)
-    backbone = assemble.backbone(config)
-    normalisation = {"image_mean": (backbone.mean / 255).flatten(), "image_std": (backbone.std / 255).flatten()}
-    theirs = make(weights=None, weights_backbone=None, num_classes=4, topk_candidates=10**5, **normalisation)
-
-    # torchvision clips the widths and heights of its boxes, which for us is a spec with the shapes given outright.
-    spec = assemble.recipe(config).anchors
-    shapes = [spec.shapes(level).clamp(max=1).T for level in range(len(spec.grids))]
-    config["anchors"] |= {
-        "scales": [(width * height).sqrt().tolist() for width, height in shapes],
-        "ratios": [(width / height).tolist() for width, height in shapes],
-    }
-    ours = SSDModule(backbone, CLASSES, assemble.recipe(config))
-
-    images = nn.functional.interpolate(torch.rand(2, 3, 12, 12) * 255, backbone.size, mode="bilinear").byte()
+    theirs = CASES[request.param](weights=None, weights_backbone=None, num_classes=4, topk_candidates=10**5)
     for layer in theirs.modules():  # so that the signal survives untrained layers, and the scores differ
         if isinstance(layer, nn.BatchNorm2d):
             layer.momentum = 1.0
     with torch.no_grad():
-        calibration = nn.functional.interpolate(torch.randn(8, 3, 12, 12), backbone.size, mode="bilinear")
+        calibration = nn.functional.interpolate(torch.randn(8, 3, 12, 12), 320, mode="bilinear")
         theirs.head(list(theirs.backbone(calibration).values())) if request.param == "ssdlite320" else None
-    head = ours.members[0].head
-    our_parts = (backbone.body, head.pyramid, head.classify, head.locate)
-    their_parts = (theirs.backbone, theirs.head.classification_head, theirs.head.regression_head)
-    tensors = [
-        [tensor for part in parts for tensor in part.state_dict().values()] for parts in (our_parts, their_parts)
-    ]
-    for our, their in zip(*tensors, strict=True):
-        assert our.shape == their.shape
-        our.copy_(their)
+    file = tmp_path_factory.mktemp("weights") / f"{request.param}.pth"
+    torch.save(dict(reversed(theirs.state_dict().items())), file)
+    return theirs.eval(), file
+
+
+@pytest.fixture(scope="module")
+def pair(saved):
+    theirs, file = saved
+    checkpoint = Checkpoint.load(file)
+    backbone = checkpoint.built_backbone(checkpoint.config)
+    ours = SSDModule(backbone, CLASSES, assemble.recipe(checkpoint.config)).eval()
+    checkpoint.fill(ours.members[0].head, checkpoint.head)
+    images = nn.functional.interpolate(torch.rand(2, 3, 12, 12) * 255, backbone.size, mode="bilinear").byte()
     with torch.no_grad():
-        yield ours.eval(), ours(images)[0], theirs.eval(), images / 255
+        yield ours, ours(images)[0], theirs, images / 255
+
+
+def test_the_presets_have_their_layers(saved):
+    config = Checkpoint.load(saved[1]).config
+    preset = composed(f"experiment={saved[1].stem}")
+    assert (config["head"], config["anchors"]["grids"]) == (preset["head"], preset["anchors"]["grids"])
+
+
+def test_a_detector_from_their_file_finds_what_their_model_does(saved, pair):
+    theirs, images = saved[0], pair[3]
+    found, [expected] = Detector(saved[1], score=theirs.score_thresh)(images[0]), theirs(images[:1])
+    torch.testing.assert_close(found.scores[:20], expected["scores"][:20], atol=1e-3, rtol=0)
+    assert torch.cdist(found.boxes[:20], expected["boxes"]).amin(dim=1).max() < 0.5
 
 
 def test_default_boxes_and_raw_outputs_are_equal(pair):

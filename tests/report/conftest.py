@@ -1,5 +1,3 @@
-import shutil
-
 import pytest
 
 from ssd_lightning.cli.main import run
@@ -18,31 +16,3 @@ def swept(tmp_path_factory):
     keys = "anchors.k=1,3", "optimizer.lr=0.01,1e30", "seed=0,1", "trainer.gradient_clip_val=null"
     assert run(["train", "-m", *TINY, f"data.root={folder / 'voc'}", *keys, f"out={folder / 'sweep'}"]) == 1
     return folder / "sweep"
-
-
-@pytest.fixture(scope="package")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
-
-
-@pytest.fixture
-def opened(browser):
-    """Opens a file with no network, and fails the test on any error or request."""
-    context, problems = browser.new_context(offline=True), []
-
-    def open_(path):
-        page = context.new_page()
-        page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-        page.on("pageerror", problems.append)
-        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
-        page.goto(path.resolve().as_uri())
-        return page
-
-    yield open_
-    context.close()
-    assert not problems

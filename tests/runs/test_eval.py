@@ -98,6 +98,22 @@ def test_a_strangers_checkpoint_runs_no_code(ssd, trained, target):
     assert not Path("ran").exists()
 
 
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        {"threshold": [[{"_target_": "os.mkdir", "path": "ran"}]]},
+        {"a": {"b": {"_target_": "os.mkdir", "path": "ran"}}, "a.b": {"_target_": "ssd_lightning.model.NMS"}},
+    ],
+)
+def test_a_target_cannot_hide_in_a_checkpoint(ssd, trained, hidden):
+    content = torch.load(trained[0] / "best.ckpt", weights_only=True)
+    content["config"]["matcher"] |= hidden
+    torch.save(content, "stranger.ckpt")
+    for command, *more in (["eval"], ["train"], ["export"], ["predict", f"source={trained[0]}"]):
+        assert "trust=true" in ssd(command, "checkpoint=stranger.ckpt", *more, status=2).err
+    assert not Path("ran").exists()
+
+
 def test_a_users_own_class_needs_trust(ssd):
     ssd("train", *WHOLE, "matcher._target_=tests.faults.PlainMatcher", "out=run")
     ssd("eval", "checkpoint=run", "out=o", status=2)

@@ -1,0 +1,34 @@
+"""`ssd export`"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ssd_lightning.cli.arguments import call, claim, new_out
+from ssd_lightning.files import replacing, write_json
+from ssd_lightning.pretrained import SHIPPED, locate
+from ssd_lightning.runs.config import build
+from ssd_lightning.settings import checked
+
+
+def run(arguments: Sequence[str]) -> int:
+    return call(_export, arguments)
+
+
+@checked
+def _export(
+    checkpoint: str = SHIPPED, out: Path | None = None, trust: bool = False, nms: dict[str, Any] | None = None
+) -> int:
+    out, file = claim(out or Path(new_out()), ("detector.onnx",), "onnx_megabytes"), locate(checkpoint)
+    from ssd_lightning.inference.export import to_onnx
+    from ssd_lightning.inference.network import Network
+    from ssd_lightning.runs.checkpoint import Checkpoint
+
+    loaded = Checkpoint.load(file, trust)
+    suppression = build(loaded.config["nms"] | (nms or {}), "nms")
+    model = to_onnx(Network(loaded), loaded, suppression)
+    with replacing(out / "detector.onnx") as stream:
+        stream.write(model)
+    write_json(out / "metrics.json", {"onnx_megabytes": round(len(model) / 1e6, 2)})
+    print(f"It gives torch's results in ONNX Runtime: {out / 'detector.onnx'} ({len(model) / 1e6:.1f} MB)")
+    return 0

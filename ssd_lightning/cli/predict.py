@@ -1,0 +1,80 @@
+"""`ssd predict`"""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from ssd_lightning.cli.arguments import call, claim, new_out
+from ssd_lightning.errors import UserError
+from ssd_lightning.files import replacing, write_json
+from ssd_lightning.pretrained import SHIPPED
+from ssd_lightning.settings import checked
+
+
+def run(arguments: Sequence[str]) -> int:
+    return call(_predict, arguments)
+
+
+@checked
+def _predict(
+    source: Path | None = None,
+    checkpoint: str = SHIPPED,
+    out: Path | None = None,
+    device: str | None = None,
+    trust: bool = False,
+    nms: dict[str, Any] | None = None,
+) -> int:
+    if source is None or not (source := Path(os.path.abspath(source.expanduser()))).exists():  # noqa: PTH100
+        found = f"source={source} does not exist" if source else "ssd predict needs a source"
+        raise UserError(f"{found}: set source=PATH to an image, a folder of images or a video.")
+    from ssd_lightning.data.images import IMAGE_SUFFIXES
+    from ssd_lightning.data.layout import walk
+    from ssd_lightning.inference.annotate import Annotator
+    from ssd_lightning.inference.detector import Detector
+
+    out = claim(out or Path(new_out()), ("annotated", "detections.json"), "frames_per_second")
+    copies = out / "annotated"
+    files = [source]
+    if source.is_dir():
+        files = [path for path in map(Path, walk(source)) if path.suffix.lower() in IMAGE_SUFFIXES]
+        files = [path for path in files if copies not in path.parent.resolve().joinpath(path.name).parents] or files
+    if not files:
+        raise UserError(f"source={source} has no images ({', '.join(sorted(IMAGE_SUFFIXES))}): name a folder that has.")
+    if any(copies in path.resolve().parents for path in files):
+        raise UserError(f"The annotated copies in {copies} would replace source={source}: choose another out.")
+    detector = Detector(checkpoint, device, trust, **nms or {})
+
+    start = time.perf_counter()
+    with (
+        tqdm(unit=" frames", leave=False, mininterval=0.2 if sys.stderr.isatty() else 10) as bar,
+        replacing(out / "detections.json") as results,
+    ):
+
+        def advance(total: int | None) -> None:
+            bar.total = total
+            bar.update()
+
+        annotator = Annotator(detector, results, advance)
+        results.write(b"[\n")
+        if files[0].suffix.lower() in IMAGE_SUFFIXES:
+            folder = source if source.is_dir() else source.parent
+            annotator.images(folder, [path.relative_to(folder) for path in files], copies)
+        else:
+            annotator.video(source, copies / source.with_suffix(".mp4").name)
+        results.write(b"\n]\n")
+        if not annotator.frames:
+            raise UserError(annotator.problems[0])
+    seconds, frames, problems = time.perf_counter() - start, annotator.frames, annotator.problems
+    counts = {"frames": frames, "detections": annotator.detections, "unreadable": len(problems)}
+    write_json(out / "metrics.json", counts | {"seconds": round(seconds, 3), "frames_per_second": frames / seconds})
+    for problem in problems:
+        print(problem, file=sys.stderr)
+    print(f"Annotated: {copies}")
+    print(f"Detections above {detector.nms.score:.2f}: {annotator.detections:,}, in {out / 'detections.json'}")
+    print(f"{frames:,} frame{'s' * (frames > 1)} in {seconds:.1f} s: {frames / seconds:.1f} frames a second")
+    return int(bool(problems))

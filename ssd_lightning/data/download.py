@@ -1,0 +1,73 @@
+"""Fetching and unpacking a public data set."""
+
+import hashlib
+import shutil
+import tarfile
+import zipfile
+from pathlib import Path
+
+from filelock import FileLock
+
+from ssd_lightning.errors import UserError, describe
+from ssd_lightning.settings import component
+
+
+@component
+class Archive:
+    """Attributes:
+    has: A file of it, below `data.root`. Where that exists, it is not fetched.
+    inside: The folder in it whose contents go into `data.root`.
+    """
+
+    url: str
+    md5: str
+    has: str
+    inside: str = ""
+
+    def fetch(self, root: Path) -> None:
+        """An interrupted download goes on where it stopped."""
+        if (root / self.has).exists():
+            return
+        work = root / ".download"
+        try:
+            work.mkdir(parents=True, exist_ok=True)
+            with FileLock(work / "lock"):
+                if not (root / self.has).exists():
+                    self._unpack(self._download(work), root)
+        except (OSError, tarfile.TarError, zipfile.BadZipFile) as error:
+            raise UserError(
+                f"{self.url} cannot be fetched into {root} ({describe(error)}): run the command again."
+            ) from None
+
+    def _download(self, work: Path) -> Path:
+        import gdown
+
+        path = work / self.url.rpartition("/")[2]
+        try:
+            gdown.download(self.url, str(path), resume=True, use_cookies=False)
+        except gdown.DownloadError as error:
+            raise OSError(str(error).partition("\n")[0]) from None
+        with path.open("rb") as file:
+            found = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+        if found != self.md5:
+            path.unlink()
+            raise UserError(f"{self.url} came with the checksum {found} and not {self.md5}: run the command again.")
+        return path
+
+    def _unpack(self, path: Path, root: Path) -> None:
+        """Nothing can land outside `root`, and no file that is there is replaced. `has` comes last."""
+        staging = path.with_suffix(".unpacked")
+        shutil.rmtree(staging, ignore_errors=True)
+        if zipfile.is_zipfile(path) and path.suffix == ".zip":
+            with zipfile.ZipFile(path) as zipped:
+                zipped.extractall(staging)
+        else:
+            with tarfile.open(path) as tar:
+                tar.extractall(staging, filter="data")
+        top = staging / self.inside
+        for file in sorted(filter(Path.is_file, top.rglob("*")), key=lambda file: file == top / self.has):
+            if not (target := root / file.relative_to(top)).exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                file.rename(target)
+        shutil.rmtree(staging)
+        path.unlink()

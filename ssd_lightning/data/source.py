@@ -1,0 +1,79 @@
+"""A data set on disk: its splits as the files have them, read, found and checked."""
+
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+
+from ssd_lightning.data.checks import Problems, checked_boxes, checked_images
+from ssd_lightning.data.coco import COCOReader, coco_files
+from ssd_lightning.data.finder import ImageFinder
+from ssd_lightning.data.layout import by_kind, folder_of
+from ssd_lightning.data.records import Records
+from ssd_lightning.data.voc import VOCReader, voc_files
+from ssd_lightning.errors import UserError, listing
+
+
+class Source:
+    def __init__(self, root: Path, images: Path | None, annotations: Path | None, need_images: bool) -> None:
+        for key, path in (("root", root), ("images", images), ("annotations", annotations)):
+            if path and not (path.is_dir() if key == "images" else path.exists()):
+                what = "a folder of images" if key == "images" else "a VOC or COCO folder, or a COCO JSON file"
+                raise UserError(f"data.{key}={path} does not exist: point it at {what}.")
+        self.root, self.need_images, self.problems = root, need_images, Problems()
+        labels = annotations or root
+        # In COCO's own layout the images lie beside the folder of annotations.
+        top = root if root.is_dir() else root.parents[root.parent.name.lower() in ("annotations", "labels")]
+        files = by_kind(images or top)
+        self._finder = ImageFinder(top, files["image"])
+        self.reader: VOCReader | COCOReader
+        if labels.is_file():
+            self.reader = COCOReader(labels, [str(labels)])
+        else:
+            files = by_kind(top) if images else files
+            own = by_kind(labels) if annotations else files
+            if found := voc_files(own[".xml"]):
+                self.reader = VOCReader(top, found, files[".txt"], self.problems)
+            elif found := coco_files(own[".json"]):
+                self.reader = COCOReader(top, found)
+            else:
+                others = listing(
+                    Path(path).name for suffix in (".xml", ".json", ".txt", ".csv") for path in own[suffix]
+                )
+                seen = f", only {others}" * bool(others)
+                raise UserError(f"{labels} has no VOC XML or COCO JSON files{seen}: export the labels in either form.")
+        self._read: dict[str, Records] = {}
+
+    def read(self, split: str) -> Records:
+        if split not in self._read:
+            records = self._finder.found(self.reader.read(split), self.reader.own_names)
+            records = checked_images(records, (self.root, split, "images"), self.need_images, self.problems)
+            self._read[split] = checked_boxes(records, self.problems)
+        return self._read[split]
+
+    def unused(self) -> list[str]:
+        """The splits that have not been read."""
+        return [split for split in self.reader.splits if split not in self._read]
+
+    def note_unlabelled(self) -> None:
+        """Once every split is read: the images that no labels speak of, in the folders of those that some do."""
+        used = set(map(os.fsdecode, np.concatenate([records.files for records in self._read.values()]).tolist()))
+        used |= set(self.problems.found.get("Unreadable images left out", ()))
+        folders = {folder_of(path) for path in used}
+        bare = [path for path in self._finder.images if path not in used and folder_of(path) in folders]
+        self.problems.name("Images left out, because they have no labels", bare)
+
+    def matching(self, name: str) -> list[str]:
+        """`val` stands for `valid` and `val2017` too, and for that split of every VOC year."""
+        splits = self.reader.splits
+        if name in splits:
+            return [name]
+        word = {"train": "train(ing)?", "val": "val(id(ation)?)?", "valid": "val(id)?", "test": "test(ing)?"}
+        pattern = rf"(.+/)?{word.get(name.lower(), re.escape(name))}(\d{{4}})?"
+        found = [split for split in splits if re.fullmatch(pattern, split, re.IGNORECASE)]
+        if len([split for split in found if "/" not in split]) > 1:
+            raise UserError(
+                f"The {name} split could be {listing(found)}: choose with data.train, data.val and data.test."
+            )
+        return found

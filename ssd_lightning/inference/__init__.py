@@ -1,0 +1,1 @@
+"""Using a trained detector: on images and video, in torch or as ONNX."""

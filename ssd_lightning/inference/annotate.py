@@ -1,0 +1,94 @@
+"""From files to annotated copies and COCO results, with reading, detection and writing overlapped."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from itertools import chain, tee
+from pathlib import Path
+from typing import IO, Any
+
+import cv2
+import numpy as np
+
+from ssd_lightning.data.images import as_pixels
+from ssd_lightning.errors import UserError
+from ssd_lightning.files import replacing, replacing_by_name
+from ssd_lightning.inference.detector import Detector
+from ssd_lightning.inference.overlap import ahead
+from ssd_lightning.pictures.draw import drawn
+from ssd_lightning.structures import Detections
+
+_WRITTEN = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
+
+
+class Annotator:
+    """Attributes:
+    problems: A sentence for each file that could not be read whole.
+    """
+
+    def __init__(self, detector: Detector, results: IO[bytes], advance: Callable[[int | None], None]) -> None:
+        """`results` gets the entries of a JSON list. `advance` is told of each frame, with how many there are."""
+        self.detector, self.results, self.advance = detector, results, advance
+        self.frames = self.detections = 0
+        self.problems: list[str] = []
+        self._ids = list(detector.categories.values())
+
+    def images(self, folder: Path, names: Sequence[Path], out: Path) -> None:
+        def read() -> Iterator[tuple[np.ndarray, Path]]:
+            for name in names:
+                try:
+                    yield as_pixels(folder / name), name
+                except UserError as error:
+                    self.problems.append(str(error))
+
+        with closing(self._detected(read())) as stream:
+            for (image, name), found in stream:
+                copy = out / (name if name.suffix.lower() in _WRITTEN else f"{name}.jpg")
+                with replacing(copy, durable=False) as file:
+                    file.write(cv2.imencode(copy.suffix, cv2.cvtColor(drawn(image, found), cv2.COLOR_RGB2BGR))[1].data)
+                number = int(name.stem) if name.stem.isdecimal() else name.stem
+                self._record(found, {"image_id": number, "file_name": name.as_posix()}, len(names))
+
+    def video(self, source: Path, out: Path) -> None:
+        from ssd_lightning.inference.video import Reader, Writer
+
+        with ExitStack() as stack:
+            reader = stack.enter_context(Reader(source))
+            stream = stack.enter_context(closing(self._detected(reader.frames())))
+            if (first := next(stream, None)) is None:
+                raise UserError(f"{source} has no frame that can be decoded: it is cut off, or damaged.")
+            writer = stack.enter_context(
+                Writer(stack.enter_context(replacing_by_name(out)), reader, first[0].pixels.shape[:2])
+            )
+            for frame, found in chain([first], stream):
+                writer.write(frame, drawn(frame.pixels, found))
+                moment = {"image_id": self.frames, "seconds": round(float(frame.pts * reader.time_base), 4)}
+                self._record(found, moment, reader.video.frames or None)
+            writer.finish()
+        if reader.damage:
+            self.problems.append(
+                f"{source} is damaged ({reader.damage}): the {self.frames:,} frames that it has are done."
+            )
+
+    def _detected(self, items: Iterator[Any]) -> Any:
+        """Each item, whose first part is an image, with its detections."""
+        with closing(ahead(items)) as read:
+            kept, shown = tee(read)
+            with closing(ahead(zip(kept, self.detector.stream(item[0] for item in shown), strict=True))) as detected:
+                yield from detected
+
+    def _record(self, found: Detections, about: dict[str, Any], total: int | None) -> None:
+        for (x1, y1, x2, y2), score, label in zip(
+            *(c.tolist() for c in (found.boxes, found.scores, found.labels)), strict=True
+        ):
+            box = [round(side, 2) for side in (x1, y1, x2 - x1, y2 - y1)]
+            what = {
+                "category_id": self._ids[label],
+                "category": found.classes[label],
+                "bbox": box,
+                "score": round(score, 6),
+            }
+            self.results.write(b",\n" * bool(self.detections) + json.dumps(about | what).encode())
+            self.detections += 1
+        self.frames += 1
+        self.advance(total)

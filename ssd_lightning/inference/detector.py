@@ -1,0 +1,99 @@
+"""Load a detector, and call it on images."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+import torch
+
+from ssd_lightning.data.images import Source, as_pixels
+from ssd_lightning.data.resize import resize
+from ssd_lightning.errors import UserError
+from ssd_lightning.inference.exported import Exported, InRuntime, open_detector
+from ssd_lightning.model import NMS
+from ssd_lightning.pretrained import SHIPPED, locate
+from ssd_lightning.runs.checkpoint import Checkpoint
+from ssd_lightning.runs.config import build
+from ssd_lightning.settings import pair
+from ssd_lightning.structures import Detections
+from ssd_lightning.training.hardware import best_accelerator, best_precision
+
+Runtime = Callable[[np.ndarray, NMS], Detections]
+
+
+class Detector:
+    """Args:
+    checkpoint: A run's folder, a `.ckpt` or `.onnx` file, torchvision's weights, or a pretrained detector's name.
+    device: Unset: a GPU if there is one.
+    trust: Let the checkpoint build classes that are not ours.
+    nms: `iou`, `score`, `candidates` and `top`, in place of the checkpoint's. Its `score` suits viewing.
+
+    Attributes:
+        categories: The user's id for each class name, in the order of the labels.
+    """
+
+    def __init__(
+        self, checkpoint: str | Path = SHIPPED, device: str | None = None, trust: bool = False, **nms: Any
+    ) -> None:
+        card = open_detector(locate(checkpoint), trust)
+        self.categories, self.size = card.categories, pair(card.config["data"]["size"])
+        self.nms: NMS = build(card.config["nms"] | {"score": card.score} | nms, "nms")
+        where = _device(device or ("cpu" if isinstance(card, Exported) else best_accelerator()))
+        if isinstance(card, Exported) and where.type != "cpu":
+            raise UserError(f"An ONNX file runs on the CPU here: for device={device}, name its checkpoint.")
+        self.runtime: Runtime = card.runtime if isinstance(card, Exported) else _quickest(card, where, self.nms)
+        self.batch_size = 1 if where.type == "cpu" else 16
+
+    @overload
+    def __call__(self, images: Source) -> Detections: ...
+    @overload
+    def __call__(self, images: list[Any] | tuple[Any, ...]) -> list[Detections]: ...
+    def __call__(self, images: Any) -> Detections | list[Detections]:
+        """One image's detections in its pixels, best first; or a list of them, for a list or a batch.
+
+        An image is a path, a PIL image, an RGB array [height, width, 3] or a tensor [3, height, width].
+        """
+        if isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4:
+            return list(self.stream(images))
+        return self._batch([as_pixels(images)])[0]
+
+    def stream(self, images: Iterable[Source]) -> Iterator[Detections]:
+        """For any number of images, in constant memory."""
+        pixels = map(as_pixels, images)
+        while batch := list(islice(pixels, self.batch_size)):
+            yield from self._batch(batch)
+
+    def _batch(self, images: Sequence[np.ndarray]) -> list[Detections]:
+        found = self.runtime(np.stack([resize(image, self.size) for image in images]), self.nms)
+        found = replace(
+            found.scaled(torch.tensor([image.shape[1::-1] for image in images])), classes=tuple(self.categories)
+        )
+        each = [found[found.image == place] for place in range(len(images))]
+        return [replace(one, image=torch.zeros_like(one.image)) for one in each]
+
+
+def _device(name: str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError):
+        raise UserError(f"device={name} is not available here: use cpu, or leave it unset.") from None
+
+
+def _quickest(checkpoint: Checkpoint, device: torch.device, nms: NMS) -> Runtime:
+    """On a CPU that is ONNX Runtime, but for a transformer where torch has bfloat16 to compute it in."""
+    from ssd_lightning.inference.network import InTorch, Network
+
+    network = Network(checkpoint)
+    transformer = getattr(network.backbone.body, "transformer", False)
+    if device.type == "cpu" and not (transformer and best_precision("cpu") == "bf16-mixed"):
+        from ssd_lightning.inference.export import to_onnx
+
+        try:
+            return InRuntime(to_onnx(network, checkpoint, nms))
+        except UserError as error:
+            warnings.warn(f"It runs in torch, which is slower. {error}", stacklevel=3)
+    return InTorch(network, device)

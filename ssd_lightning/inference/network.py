@@ -1,0 +1,46 @@
+"""A checkpoint's detector in torch."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ssd_lightning.model import NMS
+from ssd_lightning.runs.checkpoint import Checkpoint
+from ssd_lightning.runs.network import head_of
+from ssd_lightning.structures import Detections
+from ssd_lightning.training.hardware import best_memory_format, best_precision, keep_freed_memory
+from ssd_lightning.training.randomness import own_stream
+
+
+class Network(nn.Module):
+    """From uint8 RGB images of its size, [B, height, width, 3], to boxes [B, A, 4] and scores [B, A, C]."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__()
+        config = checkpoint.for_evaluation()
+        with own_stream(0):  # loading leaves the program's random numbers alone
+            self.backbone = checkpoint.built_backbone(config)
+            self.head = head_of(config, self.backbone, len(checkpoint.categories))
+        checkpoint.fill(self.head, checkpoint.head)
+        self.requires_grad_(False).eval()
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        predictions = self.head(self.backbone(images.permute(0, 3, 1, 2)))
+        return predictions.boxes, predictions.scores
+
+
+class InTorch:
+    """At the precision that suits the device."""
+
+    def __init__(self, network: Network, device: torch.device) -> None:
+        precision = best_precision(device.type)
+        self.device, self.half = device, precision == "bf16-mixed"
+        self.network = network.to(device, memory_format=best_memory_format(device.type, precision))  # type: ignore[call-overload]
+        keep_freed_memory()
+
+    @torch.no_grad()
+    def __call__(self, images: np.ndarray, nms: NMS) -> Detections:
+        with torch.autocast(self.device.type, torch.bfloat16, self.half):
+            boxes, scores = self.network(torch.from_numpy(images).to(self.device))
+        found = nms(boxes, scores)
+        return Detections(*(column.cpu() for column in (found.boxes, found.scores, found.labels, found.image)))

@@ -1,0 +1,142 @@
+"""Reading a video's frames upright, and writing them as H.264 with the same timing and sound."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+
+from ssd_lightning.errors import UserError
+
+_PLAYED_BY_BROWSERS = ("aac", "mp3")
+_BT709 = 1
+
+
+class Frame(NamedTuple):
+    pixels: np.ndarray
+    pts: int
+    duration: int
+    sound: list[Any]  # the packets that came before it in the file
+
+
+class Reader(ExitStack):
+    """Attributes:
+    damage: Once it has been read, what was wrong with the file, if anything.
+    last_sound: The packets that followed the last frame.
+    """
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        try:
+            # A playlist would have FFmpeg open other files and addresses.
+            self._file = self.enter_context(av.open(f"file:{path}", options={"protocol_whitelist": "file"}))
+            self.video: Any = self._file.streams.video[0]
+        except (av.FFmpegError, IndexError):
+            self.close()
+            raise UserError(f"{path} cannot be read as an image or a video: it is cut off, or is neither.") from None
+        self.video.thread_type = "SLICE"  # with threads for whole frames, an error would lose those under way
+        self.audio: Any = next(iter(self._file.streams.audio), None)
+        self.rate = _fraction(self.video.guessed_rate or self.video.average_rate or 25)
+        self.time_base = _fraction(self.video.time_base)
+        self.damage, self.last_sound = "", list[Any]()
+
+    def frames(self) -> Iterator[Frame]:
+        step, last, count = max(1, round(1 / (self.rate * self.time_base))), None, 0
+        to_rgb = VideoReformatter()
+        for frame in self._decoded():
+            pts = (
+                frame.pts
+                if frame.pts is not None and (last is None or frame.pts > last)
+                else (last or 0) + step * bool(count)
+            )
+            pixels = np.rot90(
+                to_rgb.reformat(frame, format="rgb24", threads=1).to_ndarray(), round(frame.rotation / 90)
+            )
+            sound, self.last_sound, last, count = self.last_sound, [], pts, count + 1
+            yield Frame(np.ascontiguousarray(pixels), pts, frame.duration or step, sound)
+        seconds = 0 if last is None else float((last + step - (self.video.start_time or 0)) * self.time_base)
+        stated = self.video.duration * self.time_base if self.video.duration else None
+        if stated is None and not self.audio:  # the file's length may be its sound's
+            stated = (self._file.duration or 0) / av.time_base
+        if stated and seconds + max(0.5, float(frame.duration * self.time_base) if count else 0) < stated:
+            self.damage = f"it ends after {seconds:.1f} of its {float(stated):.1f} seconds"
+
+    def _decoded(self) -> Iterator[Any]:
+        try:
+            for packet in self._file.demux(*filter(None, (self.video, self.audio))):
+                if packet.stream is not self.video:
+                    self.last_sound += [packet] * bool(packet.size)
+                    continue
+                try:
+                    yield from packet.decode()
+                except av.FFmpegError:
+                    self.damage = "some of its frames cannot be decoded"
+        except av.FFmpegError:
+            self.damage = "its end cannot be read"
+            yield from self.video.decode(None)
+
+
+class Writer(ExitStack):
+    """Frames with an odd side gain a row or a column, which the H.264 that browsers play needs."""
+
+    def __init__(self, path: Path, reader: Reader, size: tuple[int, int]) -> None:
+        """`size` is the first frame's height and width."""
+        super().__init__()
+        self._file = self.enter_context(av.open(f"file:{path}", "w", "mp4", options={"movflags": "+faststart"}))
+        self._reader, self._to_yuv = reader, VideoReformatter()
+        self._video: Any = self._file.add_stream("libx264", reader.rate, {"preset": "superfast", "crf": "22"})
+        codec = self._video.codec_context
+        codec.height, codec.width = (side + side % 2 for side in size)
+        codec.pix_fmt, codec.time_base, self._video.time_base = "yuv420p", reader.time_base, reader.time_base
+        codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
+        codec.max_b_frames = 0  # so that packets leave in the order of their durations
+        if shape := reader.video.sample_aspect_ratio:
+            turned = size != (reader.video.codec_context.height, reader.video.codec_context.width)
+            codec.sample_aspect_ratio = _fraction(shape) ** (-1 if turned else 1)
+        self._durations: dict[int, int] = {}
+        self._audio: Any = None
+        if reader.audio:
+            self._copies = reader.audio.codec_context.codec.canonical_name in _PLAYED_BY_BROWSERS
+            add = self._file.add_stream_from_template
+            self._audio = add(reader.audio) if self._copies else self._file.add_stream("aac", 48000, layout="stereo")
+
+    def write(self, frame: Frame, pixels: np.ndarray) -> None:
+        self._sound(frame.sound)
+        if pixels.shape[0] % 2 or pixels.shape[1] % 2:
+            pixels = np.pad(pixels, ((0, pixels.shape[0] % 2), (0, pixels.shape[1] % 2), (0, 0)), "edge")
+        codec, rgb = self._video.codec_context, av.VideoFrame.from_numpy_buffer(pixels)
+        yuv = self._to_yuv.reformat(
+            rgb, codec.width, codec.height, "yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG", threads=1
+        )
+        yuv.pts, yuv.time_base, self._durations[frame.pts] = frame.pts, self._reader.time_base, frame.duration
+        self._pictures(yuv)
+
+    def finish(self) -> None:
+        self._pictures(None)
+        self._sound(self._reader.last_sound)
+        if self._audio and not self._copies:
+            self._file.mux(self._audio.encode(None))
+
+    def _pictures(self, frame: Any) -> None:
+        for packet in self._video.encode(frame):
+            packet.duration = self._durations.pop(packet.pts)
+            self._file.mux(packet)
+
+    def _sound(self, packets: list[Any]) -> None:
+        for packet in packets:
+            try:
+                if self._copies:
+                    packet.stream = self._audio
+                self._file.mux(
+                    [packet] if self._copies else [p for part in packet.decode() for p in self._audio.encode(part)]
+                )
+            except av.FFmpegError:
+                self._reader.damage = "some of its sound cannot be read"
+
+
+def _fraction(value: Any) -> Fraction:
+    return Fraction(value.numerator, value.denominator)

@@ -1,0 +1,11 @@
+"""What is refused as too large. Each is far above what real work brings, and docs/data.md lists them."""
+
+PIXELS = 178_000_000  # of an image
+BOXES = 10_000  # of an image
+JSON_BYTES = 8 * 10**9
+XML_BYTES = 16 * 10**6
+NAME_BYTES = 1024  # of an image's id or file name
+FILES = 5_000_000  # below data.root
+INPUT_SIDE = 4096
+DEFAULT_BOXES = 1_000_000
+VARIANTS = 5_000
