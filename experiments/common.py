@@ -32,11 +32,11 @@ def ssd(*arguments, cache, until=lambda seconds: False):
             process.terminate()
             process.wait()
             return Cost(age, peak / 1e9)
-        if age - looked > 2:
+        if age - looked > (2 if age > 30 else 0.5):
             with suppress(psutil.NoSuchProcess):
                 family = [process, *process.children(recursive=True)]
                 peak, looked = max(peak, sum(member.memory_full_info().pss for member in family)), age
-        time.sleep(0.2)
+        time.sleep(0.05 if age < 30 else 0.2)
     assert process.returncode == 0, f"{command} failed"
     return Cost(time.perf_counter() - start, peak / 1e9)
 

@@ -53,7 +53,7 @@ def _training(root, epochs):
     data = DetectionDataModule(root, train="trainval")
     records, labels = data.catalog.split("train"), data.dataset("train").labels
     steps = (len(records) + len(data.catalog.split("val"))) // BATCH
-    model = _model(len(labels))
+    model = network(len(labels))
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, 1e-3, epochs * steps, pct_start=0.05, cycle_momentum=False
@@ -73,12 +73,12 @@ def _training(root, epochs):
 
 def test(root, run):
     data = DetectionDataModule(root, train="trainval")
-    model = _model(len(data.classes))
+    model = network(len(data.classes))
     model.load_state_dict(torch.load(run / "weights.pt"))
     return _score(model, data, "test")
 
 
-def _model(classes):
+def network(classes):
     """With timm's ImageNet weights, which fit the network without its reduced tail."""
     published, norm = SSDLiteMobileNet(), partial(nn.BatchNorm2d, momentum=0.03)
     scaling = {"image_mean": (published.mean / 255).flatten(), "image_std": (published.std / 255).flatten()}

@@ -6,7 +6,7 @@ other image pay for its padding.
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,6 +61,7 @@ class Detections:
     scores: Tensor  # [D]
     labels: Tensor  # [D]
     image: Tensor  # [D], the detection's image in this batch, ascending
+    _: KW_ONLY
     anchor: Tensor | None = None  # [D], the default box that made it, where that is known
     classes: Sequence[str] = ()  # the names of the labels, where they are known
 

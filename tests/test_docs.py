@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import TINY, table
+from tests.helpers import TINY, table, write_image
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -20,12 +20,22 @@ def run_commands(ssd, page):
     assert lines
     for line in lines:
         _, command, *arguments = shlex.split(line)
-        ssd(command, *(TINY if command == "train" else ()), *arguments)
+        short = [text for text in TINY if not (text.startswith("anchors") and "anchors=" in line)]
+        ssd(command, *(short if command in ("train", "lr", "promote") else ()), *arguments)
 
 
-@pytest.mark.parametrize("page", ["cache.md", "data.md", "results.md", "sweeps.md"])
+@pytest.mark.parametrize(
+    "page", ["anchors.md", "cache.md", "data.md", "recipes.md", "reports.md", "results.md", "sweeps.md"]
+)
 def test_commands_run(ssd, page):
     run_commands(ssd, page)
+
+
+def test_the_examples_of_prediction_run(ssd):
+    write_image(Path("photos/a.jpg"))
+    run_commands(ssd, "predict.md")
+    exec(blocks("predict.md", "python")[0], {})
+    assert Path("triangles.png").exists()
 
 
 def test_the_python_example_trains(ssd):

@@ -9,7 +9,7 @@ from ssd_lightning.structures import Targets
 
 
 def plain_objects(records: Records) -> Targets:
-    for place in np.flatnonzero(records.sizes[:, 0] == 0):
+    for place in np.flatnonzero(records.sizes[:, 0] == 0).tolist():
         raise UserError(f"{records.where(place)} states no size, and its image is missing: add either.")
     return records.targets(records.classes, torch.float32).learnable().normalized()
 

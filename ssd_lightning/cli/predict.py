@@ -51,7 +51,7 @@ def _predict(
 
     start = time.perf_counter()
     with (
-        tqdm(unit=" frames", leave=False, mininterval=0.2 if sys.stderr.isatty() else 10) as bar,
+        tqdm(unit=" frames", leave=False, delay=0.5, mininterval=0.2 if sys.stderr.isatty() else 10) as bar,
         replacing(out / "detections.json") as results,
     ):
 

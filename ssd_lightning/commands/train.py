@@ -1,8 +1,8 @@
 """`ssd train`"""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from ssd_lightning.commands.base import require_objects
 from ssd_lightning.commands.detector import DetectorCommand
@@ -26,7 +26,7 @@ class Train(DetectorCommand):
         *("data", "augment", "backbone", "head", "anchors", "matcher", "coder", "loss", "optimizer", "schedule"),
         *("ema", "nms", "monitor", "trainer", "logger", "seed", "checkpoint", "trust"),
     )
-    work = staticmethod(train_group)
+    work: ClassVar[Callable[..., None]] = staticmethod(train_group)
 
     def complete(self, config: Config, typed: Collection[str]) -> Config:
         """A typed checkpoint gives the detector's settings and the data, where nothing else that is typed does."""

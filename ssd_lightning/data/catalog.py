@@ -118,8 +118,8 @@ class Catalog:
         elif not unused:
             self.source.note_unlabelled()
         for name, records in self._ready.items():
-            if absent := [each for each in self.categories if each not in records.present]:
-                notes.append(f"Classes with no object in {name}: {len(absent)} ({listing(absent, 3)}).")
+            absent = set(self.categories) - set(records.present)
+            self.source.problems.name(f"Classes with no object in {name}", filter(absent.__contains__, self.categories))
         return notes + self.source.problems.notes()
 
     def fingerprint(self, *names: str) -> str:
@@ -127,7 +127,7 @@ class Catalog:
         total = hashlib.sha256(repr(self.categories).encode())
         for records in map(self.split, names):
             for name in ("ids", "sizes", "image", "boxes", "labels", "difficult", "crowd", "area"):
-                total.update(np.ascontiguousarray(getattr(records, name)).view(np.uint8))
+                total.update(getattr(records, name).tobytes())
             total.update(records.contents.tobytes() * self.source.need_images)
         return total.hexdigest()
 
@@ -155,7 +155,9 @@ class Catalog:
         train, ours, rng = train.of_images(~leaked), ours[~leaked], np.random.default_rng(self._seed)
         if self.holds_out:
             share = len(train) * self._holdout if self._holdout else min(len(train) * _HELD_OUT, _MOST_HELD_OUT)
-            held = np.isin(ours, ours[rng.permutation(len(train)) < max(1, round(share))])  # with their copies
+            turn = np.full(ours.max(initial=0) + 1, len(train))
+            np.minimum.at(turn, ours, rng.permutation(len(train)))  # copies of an image take their turn together
+            held = np.isin(turn[ours], np.sort(turn[ours])[: max(1, round(share))])
             train, val = train.of_images(~held), train.of_images(held)
         return {
             "train": train.of_images(rng.permutation(len(train)) < max(1, round(self._fraction * len(train)))),

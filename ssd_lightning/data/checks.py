@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -28,14 +29,14 @@ class Problems:
             seen[place] += 1
             self.found[what][records.where(place), seen[place]] = records.where(place)
 
-    def name(self, what: str, files: Any) -> None:
+    def name(self, what: str, files: Iterable[str]) -> None:
         for file in files:
             self.found[what][file] = file
 
     def notes(self) -> list[str]:
         notes = []
         for what, cases in self.found.items():
-            files = dict.fromkeys(file.rpartition(os.sep)[2] for file in cases.values())
+            files = dict.fromkeys(Path(file).name if Path(file).is_absolute() else file for file in cases.values())
             notes.append(f"{what}: {len(cases):,} ({listing(files, 3)}).")
         return notes
 

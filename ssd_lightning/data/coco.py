@@ -149,7 +149,7 @@ def _columns(path: Path, file: _File) -> Arrays:
 
 
 def _objects(path: Path, raw: list[msgspec.Raw], places: dict[Any, int]) -> Arrays:
-    entries = msgspec.json.decode(b"[" + b",".join(raw) + b"]", type=list[_Object], strict=False)  # type: ignore[arg-type]
+    entries = msgspec.json.decode(b"[" + b",".join(raw) + b"]", type=list[_Object], strict=False)
     for entry in entries:
         if entry.image_id not in places:
             if (name := _text(entry.image_id)) not in places:

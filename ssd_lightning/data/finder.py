@@ -34,7 +34,8 @@ class ImageFinder:
         self.images = [path for path in images if not is_mask(folder_of(path))]
         self._by_stem: dict[str, tuple[str, ...]] = {}
         for path in self.images:
-            self._by_stem[name] = (*self._by_stem.get(name := stem(path), ()), path)
+            name = stem(path)
+            self._by_stem[name] = (*self._by_stem.get(name, ()), path)
         self._split = cache(lambda path: re.sub(r"\d", "", split_of(path, root) or ""))
         self._nearness = cache(self._measure)
 
@@ -66,7 +67,7 @@ class ImageFinder:
     def _settled(self, labels: list[_Label], nearest: list[Sequence[str]]) -> list[str]:
         """A tie between folders that hold none of its neighbours' images means that the image is missing."""
         if ties := [(label.home, paths) for label, paths in zip(labels, nearest, strict=True) if len(paths) > 1]:
-            usual = defaultdict(set)
+            usual: dict[str, set[str]] = defaultdict(set)
             for label, paths in zip(labels, nearest, strict=True):
                 usual[label.home].update(map(folder_of, paths if len(paths) == 1 else ()))
             for home, paths in ties:

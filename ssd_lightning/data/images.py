@@ -42,7 +42,7 @@ def read_header(path: Path) -> Header:
             if math.prod(image.size) > limits.PIXELS:
                 raise Image.DecompressionBombError
             # The base method looks only at the header. PNG's own would decode the whole file.
-            orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+            orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
             return Header(image.size, int(orientation) if orientation in range(1, 9) else 1)
     except Image.DecompressionBombError:
         raise TooLarge(

@@ -137,9 +137,18 @@ def text_column(texts: Sequence[str], source: object = "") -> np.ndarray:
 
 
 _NONE = Records(
-    *(text_column([]) for _ in range(3)),
-    *(np.zeros((0, 2), int), np.zeros(0, np.uint64), np.zeros(0, int), np.zeros((0, 4)), np.zeros(0, int)),
-    *(np.zeros(0, bool), np.zeros(0, bool), np.zeros(0), []),
+    ids=text_column([]),
+    sources=text_column([]),
+    files=text_column([]),
+    sizes=np.zeros((0, 2), int),
+    contents=np.zeros(0, np.uint64),
+    image=np.zeros(0, int),
+    boxes=np.zeros((0, 4)),
+    labels=np.zeros(0, int),
+    difficult=np.zeros(0, bool),
+    crowd=np.zeros(0, bool),
+    area=np.zeros(0),
+    classes=[],
 )
 
 

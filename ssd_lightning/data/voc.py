@@ -81,7 +81,7 @@ class VOCReader:
         lines = content.decode(
             "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace"
         ).splitlines()
-        found, missing = {}, []
+        found, missing = dict[str, None](), []
         for line in filter(None, (re.sub(r"(?i)\.xml$", "", line.strip()).replace("\\", "/") for line in lines)):
             named = by_stem.get(stem(line), [])
             named = [file for file in named if f"/{os.path.dirname(line)}/" in file] or named  # noqa: PTH120

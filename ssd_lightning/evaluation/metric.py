@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -49,7 +50,7 @@ class DetectionMetric(Metric):
         images = dim_zero_cat(self._state("images")).cpu()
         first = first_sight(images[:, 0])
 
-        def gather(prefix: str, names: list[str], counts: Tensor) -> dict[str, Tensor]:
+        def gather(prefix: str, names: list[str], counts: Tensor) -> dict[str, Any]:
             image = torch.repeat_interleave(counts[first])
             shift = (counts.cumsum(0) - counts)[first] - (counts[first].cumsum(0) - counts[first])
             rows = torch.arange(len(image)) + shift[image]

@@ -34,7 +34,7 @@ class NMS:
         kept = [self._survivors(apart[i, :count], scores[i, :count]) for i, count in enumerate(passing)]
         image = torch.repeat_interleave(torch.tensor([len(rows) for rows in kept], device=boxes.device))
         rows = image, torch.cat(kept)
-        return Detections(boxes[rows], scores[rows], labels[rows], image, anchor[rows])
+        return Detections(boxes[rows], scores[rows], labels[rows], image, anchor=anchor[rows])
 
     def _survivors(self, boxes: Tensor, scores: Tensor) -> Tensor:
         # A box's fate depends only on better ones. So once the best few give `top` survivors the rest cannot

@@ -98,7 +98,7 @@ def _object_panel(
     truth, own = match.targets.boxes[row], (match.index[0] == row).nonzero()[:, 0]
     overlaps, order = iou(truth[None], boxes[own]).sort(descending=True)
     listed = " ".join(f"{overlap:.2f}" for overlap in overlaps[:6]) + " …" * (len(own) > 6)
-    _show(axes, image, f"{classes[match.targets.labels[row]]}, matched {len(own)}: {listed}")
+    _show(axes, image, f"{classes[int(match.targets.labels[row])]}, matched {len(own)}: {listed}")
     _box(axes, truth, "white", width=3)
     return own[order[:_MOST_DRAWN]], overlaps[:_MOST_DRAWN].tolist()
 

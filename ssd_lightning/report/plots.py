@@ -73,7 +73,7 @@ def _effects(study: Study) -> Iterator[tuple[str, Plot]]:
             yield key, chart([_points(study.scored, values)], key, study.monitor, xaxis=axis)
         elif len(levels) > 1:
             means, places = _means(study, key), list(range(len(levels)))
-            line = {"type": "scatter", "x": places, "y": [means[(level,)] for level in levels], "hoverinfo": "y"}
+            line: Plot = {"type": "scatter", "x": places, "y": [means[(level,)] for level in levels], "hoverinfo": "y"}
             line |= {"line": {"color": "#24292f"}, "marker": {"symbol": "diamond", "size": 9}, "mode": "lines+markers"}
             spread = 0.3 * (len(values) > len(levels))
             x = [levels.index(value) + spread * (n * 0.618 % 1 - 0.5) for n, value in enumerate(values)]
@@ -86,7 +86,7 @@ def _pairs(study: Study) -> Iterator[tuple[str, Plot]]:
     keys.sort(key=lambda key: -np.ptp(list(_means(study, key).values())))
     for across, down in list(combinations(keys, 2))[:_MOST_PAIRS]:
         means, columns, lines = _means(study, across, down), _levels(study, across), _levels(study, down)
-        trace = {"type": "heatmap", "z": [[means.get((x, y)) for x in columns] for y in lines], "hoverinfo": "z"}
+        trace: Plot = {"type": "heatmap", "z": [[means.get((x, y)) for x in columns] for y in lines], "hoverinfo": "z"}
         trace |= {"texttemplate": "%{z:.3f}", "colorscale": [[0, "#f3f7fc"], [1, "#1a56b0"]], "showscale": False}
         trace |= {"xgap": 2, "ygap": 2}
         yield f"{across} and {down}", chart([trace], across, down, xaxis=_ticks(columns), yaxis=_ticks(lines))
@@ -124,7 +124,8 @@ def _learning(study: Study) -> Iterator[tuple[str, Plot]]:
         for variant in sorted(trainings.values(), key=colours.__contains__):
             if rows := [(row["epoch"], row[name]) for row in variant.history if name in row]:
                 mode = "lines+markers" if len(rows) < 4 else "lines"
-                traces.append(_line(variant, colours.get(variant), *zip(*rows, strict=True), mode=mode))
+                epochs, values = zip(*rows, strict=True)
+                traces.append(_line(variant, colours.get(variant), epochs, values, mode))
         if traces:
             yield name, chart(traces, "Epoch", name, xaxis={"tickformat": ",d", "nticks": 8}, **LEGEND)
 

@@ -68,7 +68,7 @@ def test_a_copy_under_another_name_never_lies_on_both_sides(tmp_path):
     assert found.notes()[-1].endswith("has them too: 2 (0.xml, 1.xml).")
     held = Catalog(tmp_path, val=None, holdout=0.3)
     assert not set(held.split("train").sizes[:, 0]) & set(held.split("val").sizes[:, 0])
-    assert len(held.split("train")) + len(held.split("val")) == 10
+    assert (len(held.split("train")), len(held.split("val"))) == (6, 4)
 
 
 @pytest.mark.parametrize(
@@ -92,8 +92,8 @@ def test_the_page_names_every_problem_and_training_says_the_same(ssd, opened):
     Path("voc/JPEGImages/lost.jpg").unlink()
     Path("voc/JPEGImages/bad.jpg").write_text("no")
     before, said = snapshot("voc"), ssd("data", "data.root=voc", "out=o").out
-    assert sorted(Path(row["where"]).name for row in table("o/problems.csv")) == [
-        *("bad.jpg", "empty.xml", "lost.xml", "train.txt (unlabelled)", "wide.xml")
+    assert sorted(Path(row["where"].lstrip("'")).name for row in table("o/problems.csv")) == [
+        *("=1+1", "bad.jpg", "empty.xml", "lost.xml", "train.txt (unlabelled)", "wide.xml")
     ]
     assert "Classes with no object in val: 1 (=1+1)." in said
     assert ssd("train", *TINY, "data.root=voc", "out=run").out.splitlines()[:7] == said.splitlines()[:7]
