@@ -76,7 +76,7 @@ class BlindToEveryThirdImage(NMS):
     """Finds nothing in images 1, 4, 7...: under three ranks, all that the second one gets."""
 
     def __call__(self, boxes, scores):
-        ids = Ids.current
+        ids = Ids.current[: len(scores)]
         return super().__call__(boxes, scores * (ids % 3 != 1)[:, None, None])
 
 

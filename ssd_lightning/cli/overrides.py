@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ssd_lightning.errors import UserError
 
-_PATH_KEYS = ("out", "checkpoint", "detections", "data.root", "data.images", "data.annotations")
+_PATH_KEYS = ("out", "checkpoint", "detections", "image", "data.root", "data.images", "data.annotations")
 
 
 def for_hydra(argument: str, groups: Collection[str], sweeping: bool) -> str:

@@ -10,10 +10,12 @@ from typing import Any
 from tqdm import tqdm
 
 from ssd_lightning.cli.arguments import call, claim, new_out
-from ssd_lightning.errors import UserError
+from ssd_lightning.errors import UserError, listing
 from ssd_lightning.files import replacing, write_json
 from ssd_lightning.pretrained import SHIPPED
 from ssd_lightning.settings import checked
+
+_NO_PICTURES = (".xml", ".json", ".txt", ".csv", ".md", ".yaml")
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -39,14 +41,16 @@ def _predict(
 
     out = claim(out or Path(new_out()), ("annotated", "detections.json"), "frames_per_second")
     copies = out / "annotated"
-    files = [source]
+    files, others = [source], list[str]()
     if source.is_dir():
-        files = [path for path in map(Path, walk(source)) if path.suffix.lower() in IMAGE_SUFFIXES]
-        files = [path for path in files if copies not in path.parent.resolve().joinpath(path.name).parents] or files
+        every = [*map(Path, walk(source))]
+        files = [path for path in every if path.suffix.lower() in IMAGE_SUFFIXES]
+        others = [path.name for path in every if path.suffix.lower() not in {*IMAGE_SUFFIXES, *_NO_PICTURES}]
     if not files:
         raise UserError(f"source={source} has no images ({', '.join(sorted(IMAGE_SUFFIXES))}): name a folder that has.")
     if any(copies in path.resolve().parents for path in files):
         raise UserError(f"The annotated copies in {copies} would replace source={source}: choose another out.")
+    began = time.time()
     detector = Detector(checkpoint, device, trust, **nms or {})
 
     start = time.perf_counter()
@@ -61,7 +65,7 @@ def _predict(
 
         annotator = Annotator(detector, results, advance)
         results.write(b"[\n")
-        if files[0].suffix.lower() in IMAGE_SUFFIXES:
+        if source.is_dir() or source.suffix.lower() in IMAGE_SUFFIXES - {".gif"}:
             folder = source if source.is_dir() else source.parent
             annotator.images(folder, [path.relative_to(folder) for path in files], copies)
         else:
@@ -74,7 +78,10 @@ def _predict(
     write_json(out / "metrics.json", counts | {"seconds": round(seconds, 3), "frames_per_second": frames / seconds})
     for problem in problems:
         print(problem, file=sys.stderr)
-    print(f"Annotated: {copies}")
+    if others:
+        print(f"Passed over, as they are not images of a known kind: {len(others):,} ({listing(others, 3)}).")
+    earlier = sum(path.stat().st_mtime < began for path in copies.rglob("*") if path.is_file())
+    print(f"Annotated: {copies}" + f", beside {earlier:,} from an earlier command" * bool(earlier))
     print(f"Detections above {detector.nms.score:.2f}: {annotator.detections:,}, in {out / 'detections.json'}")
     print(f"{frames:,} frame{'s' * (frames > 1)} in {seconds:.1f} s: {frames / seconds:.1f} frames a second")
     return int(bool(problems))

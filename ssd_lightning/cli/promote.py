@@ -4,7 +4,7 @@ import argparse
 
 from ssd_lightning.cli.arguments import split_folders
 from ssd_lightning.cli.overrides import quoted
-from ssd_lightning.commands.promote import SETTINGS, Promote
+from ssd_lightning.commands.promote import Promote
 from ssd_lightning.errors import UserError
 
 
@@ -16,5 +16,8 @@ def promotion(options: argparse.Namespace) -> Promote:
     tops = [text for text in typed if text.startswith("top=")]
     command = Promote(folders[0], *[text.removeprefix("top=") for text in tops[-1:]])  # type: ignore[arg-type]
     checkpoints = f"checkpoint={','.join(map(quoted, command.parents))}"
-    options.overrides, options.multirun = [*SETTINGS, *(text for text in typed if text not in tops), checkpoints], True
+    options.overrides, options.multirun = (
+        [*command.settings([text for text in typed if text not in tops]), checkpoints],
+        True,
+    )
     return command

@@ -44,7 +44,7 @@ class Judge(Command):
         for key in [] if options["augmented"] else [key for key in typed if key.split(".")[0] in ("augment", "seed")]:
             raise UserError(f"{key} has no effect on the labels as they are: add augmented=true.")
         parts = {key: config[key] for key in ("anchors", "matcher", *["augment"] * options["augmented"])}
-        return labels_only(config) | parts | options | {"monitor": "mean_best_iou"}
+        return labels_only(config) | parts | options | {"monitor": "fitted/" * options["fit"] + "mean_best_iou"}
 
     def check_settings(self, job: Job, machine: Machine) -> None:
         DefaultBoxes(build(job.config["anchors"], "anchors"))

@@ -1,7 +1,11 @@
 """What the commands that run a detector in a Trainer have in common."""
 
+from collections.abc import Collection
+
 from ssd_lightning.commands.base import Command
+from ssd_lightning.errors import UserError
 from ssd_lightning.runs import assemble
+from ssd_lightning.runs.checkpoint import Card
 from ssd_lightning.runs.config import Config
 from ssd_lightning.runs.length import settle_length
 from ssd_lightning.sweep.devices import Machine
@@ -14,3 +18,8 @@ class DetectorCommand(Command):
         trainer = settle_length(config["trainer"], 1)
         here = {"trainer": trainer | {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "strategy": "auto"}}
         self._once(lambda: bool(assemble.trainer(here)), here)
+
+
+def require_same_holdout(card: Card, typed: Collection[str]) -> None:
+    for key in {"data.holdout", "data.seed"} & set(typed) if card.held_out and "data.root" not in typed else ():
+        raise UserError(f"{key} would validate on images that the checkpoint was trained on: remove it.")

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ssd_lightning.commands.base import absolute
-from ssd_lightning.commands.detector import DetectorCommand
+from ssd_lightning.commands.detector import DetectorCommand, require_same_holdout
 from ssd_lightning.data.detections import detection_files, read_detections
 from ssd_lightning.errors import UserError
 from ssd_lightning.files import digest, file_digest
@@ -12,7 +12,7 @@ from ssd_lightning.inference.exported import Exported, open_detector
 from ssd_lightning.pretrained import locate
 from ssd_lightning.runs.checkpoint import Card
 from ssd_lightning.runs.config import Config, build, merged, without
-from ssd_lightning.runs.evaluate import evaluate_group, scored_split
+from ssd_lightning.runs.evaluate import evaluate_group, saved_split
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.jobs import Job
 
@@ -35,6 +35,7 @@ class Eval(DetectorCommand):
         for key in typed if isinstance(checkpoint, Exported) else ():
             if key == "data.size" or key.startswith("trainer."):
                 raise UserError(f"{key} is fixed in an exported detector: remove it, or score the checkpoint.")
+        require_same_holdout(checkpoint, typed)
         start = checkpoint.for_evaluation() | {"trainer": {"precision": checkpoint.config["trainer"]["precision"]}}
         if "root" in config["data"]:  # another data set has its own images
             start = without(start, "data.images", "data.annotations")
@@ -52,12 +53,13 @@ class Eval(DetectorCommand):
         def read() -> str:
             if config["detections"]:
                 files = detection_files(Path(config["detections"]))
-                data = build(config["data"], "data", need_images=False)
-                split = scored_split(config, data)
+                data, split = saved_split(config)
+                if split != config["split"]:
+                    self.notes["This data set has no splits, so all of it is scored."] = None
                 read_detections(Path(config["detections"]), data.catalog.split(split), data.catalog.categories)
                 return digest(self._read(data.catalog, split), [file_digest(file) for file in files])
             checkpoint = self._checkpoint(config)
-            data = build(config["data"], "data", classes=list(checkpoint.categories))
+            data = build(config["data"], "data", classes=list(checkpoint.categories), held_out=checkpoint.held_out)
             data.dataset(config["split"])
             return digest(self._read(data.catalog, config["split"]), file_digest(Path(config["checkpoint"])))
 

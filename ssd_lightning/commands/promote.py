@@ -1,6 +1,6 @@
 """`ssd promote`: a sweep of trainings that start from another sweep's best checkpoints."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ssd_lightning.commands.train import Train
@@ -13,8 +13,9 @@ from ssd_lightning.sweep.jobs import Job
 # Gentle, because the head is trained already; on images, because the backbone is.
 SETTINGS = (
     *("backbone.frozen=false", "augment=ssd", "optimizer.lr=0.0005", "optimizer.backbone_rate=0.03"),
-    "trainer.max_epochs=5",
+    *("trainer.max_epochs=5", "data.fraction=1.0"),
 )
+_SETTLED = ("seed", "data", "data.root", "data.train", "data.val", "data.holdout", "data.seed", "checkpoint")
 
 
 class Promote(Train):
@@ -31,6 +32,13 @@ class Promote(Train):
         self.parents = {str(run.best): (variant, run) for variant in best for run in variant.finished}
         if not self.parents or not all(map(Path.exists, map(Path, self.parents))):
             raise UserError(f"{sweep} has no finished trainings with their checkpoints: name a sweep of ssd train.")
+
+    def settings(self, typed: Sequence[str]) -> list[str]:
+        """Those of the whole sweep, but for its checkpoints."""
+        for key in (key for text in typed if (key := text.lstrip("+").partition("=")[0]) in _SETTLED):
+            raise UserError(f"{key} is settled by the sweep that is promoted: change it in that sweep.")
+        frozen = any(text.lstrip("+").lower() == "backbone.frozen=true" for text in typed)
+        return [*(text for text in SETTINGS if not (frozen and "backbone" in text)), *typed]
 
     def complete(self, config: Config, typed: Collection[str]) -> Config:
         parent = self.parents[config["checkpoint"]][1].config

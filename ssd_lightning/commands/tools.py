@@ -3,13 +3,15 @@
 from collections.abc import Collection
 from typing import Annotated
 
+import albumentations as A
 from pydantic import Field
 from rich.console import RenderableType
 
 from ssd_lightning.commands.train import Train
+from ssd_lightning.data import geometry
 from ssd_lightning.errors import UserError
 from ssd_lightning.runs import assemble
-from ssd_lightning.runs.config import Config, ranks
+from ssd_lightning.runs.config import Config, ranks, targets
 from ssd_lightning.runs.explain import chosen_image, explain
 from ssd_lightning.runs.folder import Run
 from ssd_lightning.runs.rate import find_rate
@@ -27,6 +29,17 @@ def _rate_options(steps: Annotated[int, Field(ge=10)] = 100) -> Config:
     return {"steps": steps}
 
 
+def _foreign_steps(augment: Config) -> list[str]:
+    def is_step(package: str, name: str) -> bool:
+        if package == "albumentations":
+            return isinstance(found := getattr(A, name, None), type) and issubclass(found, A.BasicTransform)
+        return package == "ssd_lightning.data" and (
+            name == "Augment" or isinstance(getattr(geometry, name, None), type)
+        )
+
+    return [target for _, target in targets(augment) if not is_step(*target.rpartition(".")[::2])]
+
+
 class Explain(Train):
     keys = (*Train.keys, "image", "split", "score")
     work = staticmethod(explain)
@@ -35,8 +48,15 @@ class Explain(Train):
     def complete(self, config: Config, typed: Collection[str]) -> Config:
         options = _explain_options(**{key: config[key] for key in ("image", "split", "score") if key in config})
         config = super().complete(config, typed) | options
-        if config["checkpoint"] and config["score"] is None:
-            config["score"] = round(self._checkpoint(config).score, 2)
+        if checkpoint := assemble.start_of(config):
+            config["score"] = round(checkpoint.score, 2) if config["score"] is None else config["score"]
+            augment = checkpoint.config.get("augment")
+            if augment and not any(key.split(".")[0] in ("augment", "experiment") for key in typed):
+                for target in [] if config["trust"] is True else _foreign_steps(augment):
+                    raise UserError(
+                        f"The checkpoint's augment would run {target}: add trust=true, or type an augment=."
+                    )
+                config["augment"] = augment
         return config
 
     def check_files(self, job: Job) -> str:

@@ -1,22 +1,20 @@
 """`ssd train`"""
 
 from collections.abc import Callable, Collection
-from pathlib import Path
 from typing import Any, ClassVar
 
 from ssd_lightning.commands.base import require_objects
-from ssd_lightning.commands.detector import DetectorCommand
+from ssd_lightning.commands.detector import DetectorCommand, require_same_holdout
 from ssd_lightning.errors import UserError, suggest
 from ssd_lightning.evaluation.scorer import headline_figures
-from ssd_lightning.model import Backbone, DefaultBoxes
+from ssd_lightning.model import DefaultBoxes
 from ssd_lightning.pretrained import locate
 from ssd_lightning.runs import assemble
-from ssd_lightning.runs.checkpoint import Checkpoint
 from ssd_lightning.runs.config import Config, build, copied, ranks, without
 from ssd_lightning.runs.length import settle_length
 from ssd_lightning.runs.network import head_of
 from ssd_lightning.runs.train import train_group, with_start
-from ssd_lightning.runs.transfer import load_backbone, load_head
+from ssd_lightning.runs.transfer import load_head
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.jobs import Job
 
@@ -30,14 +28,13 @@ class Train(DetectorCommand):
 
     def complete(self, config: Config, typed: Collection[str]) -> Config:
         """A typed checkpoint gives the detector's settings and the data, where nothing else that is typed does."""
-        if config["checkpoint"] is None:
+        config["checkpoint"] = config["checkpoint"] and str(locate(config["checkpoint"]))
+        if not (checkpoint := assemble.start_of(config)) or "checkpoint" not in typed or "experiment" in typed:
             return config
-        config["checkpoint"] = str(locate(config["checkpoint"]))
-        if "checkpoint" not in typed or "experiment" in typed:
-            return config
-        start = without(self._checkpoint(config).for_evaluation(), *(key for key in typed if "." not in key))
+        require_same_holdout(checkpoint, typed)
+        start = without(checkpoint.for_evaluation(), *(key for key in typed if "." not in key))
         if "data.root" in typed or "data" in typed:  # another data set has its own splits
-            start["data"] = config["data"] | {"size": self._checkpoint(config).config["data"]["size"]}
+            start["data"] = config["data"] | {"size": checkpoint.config["data"]["size"]}
         result = config | start
         for key in typed:
             result = copied(config, result, key) if "." in key else result
@@ -76,7 +73,9 @@ class Train(DetectorCommand):
             return self._read(catalog, "train", "val"), catalog.scoring, catalog.holds_out, len(dataset), data.classes
 
         labels = without(config["data"], "size", "batch_size", "workers")
-        fingerprint, scoring, holds_out, images, classes = self._once(read, labels, config["augment"])
+        fingerprint, scoring, holds_out, images, classes = self._once(
+            read, labels, config["augment"], config["checkpoint"]
+        )
         config["trainer"] = settle_length(config["trainer"], images)
         for key in {"data.seed", "data.holdout"} & set(job.swept) if not holds_out else ():
             raise UserError(f"{key} has no effect beside a validation split: add data.val=null, or sweep seed.")
@@ -89,19 +88,10 @@ class Train(DetectorCommand):
             raise UserError(f"monitor={config['monitor']} {reason}: {suggest(str(config['monitor']), monitors)}")
         return with_start(fingerprint, config)
 
-    def _checkpoint(self, config: Config) -> Checkpoint:
-        path, trust = config["checkpoint"], config["trust"] is True
-        return self._once(lambda: Checkpoint.load(Path(path), trust), path, trust)
-
     def _check_network(self, config: Config, classes: list[str]) -> None:
-        checkpoint = config["checkpoint"] and self._checkpoint(config)
-
-        def backbone() -> tuple[Backbone, list[str]]:
-            built = assemble.backbone(config)
-            return built, load_backbone(checkpoint, config, built) if checkpoint else []
-
-        network, anew = self._once(backbone, config["backbone"], config["data"]["size"], config["checkpoint"])
-        if checkpoint:
-            head = head_of(config, network, len(classes))
-            if anew := anew + load_head(checkpoint, config, head, classes):
-                self.notes[f"Not in {config['checkpoint']}, so these start anew: {'; '.join(anew)}."] = None
+        settings = config["backbone"], config["data"]["size"], config["checkpoint"]
+        backbone, anew = self._once(lambda: assemble.backbone(config), *settings)
+        if checkpoint := assemble.start_of(config):
+            anew = anew + load_head(checkpoint, config, head_of(config, backbone, len(classes)), classes)
+        if anew:
+            self.notes[f"Not in {config['checkpoint']}, so these start anew: {'; '.join(anew)}."] = None

@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import Field
 
 from ssd_lightning.data.classes import Choice
+from ssd_lightning.data.division import Division
 from ssd_lightning.data.download import Archive
 from ssd_lightning.data.generated import generated_set
 from ssd_lightning.data.layout import WHOLE_SET
@@ -20,9 +21,6 @@ from ssd_lightning.settings import Share, Whole, checked
 
 SplitNames = str | Sequence[str] | None
 Part = Annotated[float, Field(gt=0, le=1)]
-
-_HELD_OUT, _MOST_HELD_OUT = 0.2, 500
-_LEAKED = "Images left out of training, because validation or test has them too"
 
 
 class Catalog:
@@ -54,6 +52,7 @@ class Catalog:
         archives: Sequence[Archive] = (),
         *,
         need_images: bool = True,
+        held_out: Sequence[int] = (),
     ) -> None:
         root, images, annotations = (path and path.expanduser().resolve() for path in (root, images, annotations))
         self.root = root or generated_set()
@@ -64,7 +63,7 @@ class Catalog:
         for archive in archives if download else ():
             archive.fetch(self.root)
         self.source = source = Source(self.root, images, annotations, need_images)
-        self._holdout, self._seed, self._fraction = holdout, seed, fraction
+        self._dividing = holdout, fraction, seed, held_out
         self.has_splits = source.reader.splits != [WHOLE_SET]
         self._roles = {
             role: self._splits(role, names) for role, names in (("train", train), ("val", val), ("test", test))
@@ -111,11 +110,10 @@ class Catalog:
         notes = [f"{self.root}: {sizes} images; {len(self.categories)} classes."]
         if "val" in self._ready and self.holds_out:
             notes.append("The validation images are held out of the training split.")
-        if "other" in (unused := self.source.unused()):
-            notes.append(
-                "Labels outside the split folders are not used: to train on them add 'data.train=[train,other]'."
-            )
-        elif not unused:
+        if unused := self.source.unused_labels():
+            where = f"splits: {listing(self.source.reader.splits, 8)}"
+            notes.append(f"Label files that no split in use has: {len(unused):,} ({listing(unused, 3)}; {where}).")
+        else:
             self.source.note_unlabelled()
         for name, records in self._ready.items():
             absent = set(self.categories) - set(records.present)
@@ -131,38 +129,18 @@ class Catalog:
             total.update(records.contents.tobytes() * self.source.need_images)
         return total.hexdigest()
 
-    @cached_property
+    @property
     def holds_out(self) -> bool:
-        """Whether the validation split is missing or lies inside the training split."""
-        train, val, _ = self._identities
-        return bool(np.isin(val, train).all())
+        """Whether the validation images come out of the training split."""
+        return self._division.holds_out
 
     @cached_property
-    def _identities(self) -> list[np.ndarray]:
-        """For train, val and test, a number for each image that its copies share."""
-        parts = [self._listed(role) for role in self._roles]
-        contents = np.concatenate([part.contents for part in parts])
-        # Where every file is the same, they are placeholders and not copies.
-        by_content = self.source.need_images and len(contents) and (contents != contents[0]).any()
-        keys = contents if by_content else np.concatenate([_labelled(part) for part in parts])
-        return np.split(np.unique(keys, return_inverse=True)[1], np.cumsum([len(part) for part in parts[:2]]))
+    def _division(self) -> Division:
+        return Division(self._listed("train"), self._listed("val"), self._listed("test"), self.source.need_images)
 
     @cached_property
     def _train_and_val(self) -> dict[str, Records]:
-        (ours, of_val, of_test), train, val = self._identities, self._listed("train"), self._listed("val")
-        leaked = np.isin(ours, of_test if self.holds_out else np.concatenate([of_val, of_test]))
-        self.source.problems.add(_LEAKED, train, np.flatnonzero(leaked))
-        train, ours, rng = train.of_images(~leaked), ours[~leaked], np.random.default_rng(self._seed)
-        if self.holds_out:
-            share = len(train) * self._holdout if self._holdout else min(len(train) * _HELD_OUT, _MOST_HELD_OUT)
-            turn = np.full(ours.max(initial=0) + 1, len(train))
-            np.minimum.at(turn, ours, rng.permutation(len(train)))  # copies of an image take their turn together
-            held = np.isin(turn[ours], np.sort(turn[ours])[: max(1, round(share))])
-            train, val = train.of_images(~held), train.of_images(held)
-        return {
-            "train": train.of_images(rng.permutation(len(train)) < max(1, round(self._fraction * len(train)))),
-            "val": val,
-        }
+        return self._division.train_and_val(*self._dividing, self.source.problems)
 
     def _listed(self, role: str) -> Records:
         return self._joined(self._roles[role])
@@ -172,9 +150,7 @@ class Catalog:
         if unknown := set(records.present) - set(self._stated):
             raise UserError(f"{listing(splits)} has classes of its own ({listing(unknown)}): name it with data.test.")
         if len(splits) > 1:
-            records = records.of_images(
-                np.isin(np.arange(len(records)), np.unique(_labelled(records), return_index=True)[1])
-            )
+            records = records.of_images(np.isin(np.arange(len(records)), np.unique(records.keys, return_index=True)[1]))
         return records.renamed(self._names, list(self.categories))
 
     def _splits(self, role: str, names: SplitNames) -> list[str]:
@@ -189,8 +165,3 @@ class Catalog:
                 raise UserError(f"{key}={name} is not a split of {self.root}: {suggest(name, dict.fromkeys(known))}")
             splits += found
         return splits
-
-
-def _labelled(records: Records) -> np.ndarray:
-    """Equal for the same image, whichever split lists it."""
-    return np.where(records.files != b"", records.files, records.sources + b"\n" + records.ids)

@@ -20,7 +20,7 @@ from ssd_lightning.data.records import Records, Scoring, as_number, as_sizes, is
 from ssd_lightning.errors import UserError, listing
 from ssd_lightning.files import file_digest, read_json
 
-_OTHER_TASKS = ("captions", "person_keypoints", "image_info", "panoptic", "stuff")
+_OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_", "panoptic_", "stuff_")
 _AT_ONCE = 20_000  # annotations: only so many are Python objects at a time
 _Id = int | float | str
 
@@ -65,11 +65,14 @@ class COCOReader:
     def __init__(self, root: Path, labels: list[str]) -> None:
         self.scoring: Scoring = "coco"
         self.categories: dict[str, int | None] = {}
-        found = defaultdict(list)
+        found: dict[str | None, list[str]] = defaultdict(list)
         for path in labels:
             found[split_of(path, root)].append(path)
-        named = {split: paths for split, paths in found.items() if split}
-        self._files = named or {WHOLE_SET: labels}
+        rest = found.pop(None, [])
+        for path in rest if found else ():
+            found[Path(path).stem].append(path)
+        self._files = {str(split): paths for split, paths in found.items()} or {WHOLE_SET: labels}
+        self.unread = dict.fromkeys(labels)
         self.splits = sorted(self._files)
 
     def read(self, split: str) -> Records:
@@ -78,6 +81,7 @@ class COCOReader:
         if (path := Path(paths[0])).stat().st_size > limits.JSON_BYTES:
             raise UserError(f"{path} is past the limit of {limits.JSON_BYTES // 10**9} GB for a JSON file: divide it.")
         arrays: Any = remembered(path, file_digest(path), lambda: _parsed(path))
+        self.unread.pop(paths[0], None)
         numbers, classes = arrays.pop("numbers").tolist(), arrays["classes"].tolist()
         records = Records(**arrays | {"classes": classes})
         self.categories = dict(zip(classes, numbers, strict=True)) | self.categories

@@ -46,6 +46,7 @@ class DetectionDataModule(pl.LightningDataModule):
         shuffle_seed: Decides the order of the training images and their augmentation.
         classes: The names that labels stand for, where a trained model has fixed them. Unset: the data set's.
         need_images: False where only the labels are wanted.
+        held_out: The hashes of the images that a trained model had held out, to hold them out again.
 
     Attributes:
         validates_on: The split that `val_dataloader` gives.
@@ -79,6 +80,7 @@ class DetectionDataModule(pl.LightningDataModule):
         shuffle_seed: Whole = 0,
         classes: Sequence[str] | None = None,
         need_images: bool = True,
+        held_out: Sequence[int] = (),
     ) -> None:
         given = locals()
         super().__init__()

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ssd_lightning.data.coco import from_xywh
-from ssd_lightning.data.layout import walk
+from ssd_lightning.data.layout import split_named, walk
 from ssd_lightning.data.records import Record
 from ssd_lightning.data.voc import from_devkit
 from ssd_lightning.errors import UserError, listing
@@ -72,6 +72,12 @@ def _by_names(entries: list[Any], categories: Mapping[str, int], records: Sequen
         for start in range(len(parts)):
             ids["/".join(parts[start:])].append(record.id)
     ours = [entry for entry in entries if entry["file_name"] in ids and entry["category"] in categories]
+    folders = {part for record in records if record.image for part in record.image.parts}
+    for source in {entry.get("source", "") for entry in ours} - folders:
+        if split_named(source) and any(split_named(folder, exactly=True) for folder in folders):
+            raise UserError(
+                f"These detections are of the folder {source}, and this split's images are not: check split."
+            )
     for entry in ours:
         if len(ids[entry["file_name"]]) > 1:
             raise UserError(f"This split has several images named {entry['file_name']}: predict on the folder above.")

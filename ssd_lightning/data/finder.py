@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -17,6 +17,7 @@ from ssd_lightning.data.records import Records, text_column
 from ssd_lightning.errors import UserError, listing
 
 _PHOTOS = ("images", "jpegimages")
+_PERHAPS_MASKS = ("masks", "trimaps", "segmentations", "labels")
 _MASKS = re.compile(r"segmentation(class|object)", re.IGNORECASE)  # where VOC and CVAT keep them, named as the images
 
 
@@ -50,7 +51,8 @@ class ImageFinder:
                 *(c.tolist() for c in (records.sources, records.ids, records.files)), strict=True
             )
         ]
-        picks = self._in_their_split(labels, self._settled(labels, [*map(self._nearest, labels)]))
+        picks = self._settled(labels, [*map(self._nearest, labels)])
+        picks = self._with_their_neighbours(labels, self._in_their_split(labels, picks))
         return replace(records, files=text_column(self._one_each(labels, picks)))
 
     def _nearest(self, label: _Label) -> Sequence[str]:
@@ -78,14 +80,35 @@ class ImageFinder:
         return [paths[0] if len(paths) == 1 else "" for paths in nearest]
 
     def _in_their_split(self, labels: list[_Label], picks: list[str]) -> list[str]:
-        """A namesake in another split's folder is another image, unless the labels name it or all theirs lie there."""
+        """A namesake in another split's folder is another image, unless the labels name that folder.
+
+        JSON files that lie in no split's folder may also divide the images of one between them.
+        """
 
         def at_home(label: _Label, path: str) -> bool:
             ours, theirs = self._split(label.home), self._split(folder_of(path))
             return not theirs or ours in theirs or _tail(label.stated, path) > 0
 
         kept = [path if at_home(label, path) else "" for label, path in zip(labels, picks, strict=True)]
-        return kept if any(kept) else picks
+        may_divide = labels and not labels[0].own_name and not self._split(folder_of(labels[0].home))
+        return picks if may_divide and not any(kept) else kept
+
+    def _with_their_neighbours(self, labels: list[_Label], picks: list[str]) -> list[str]:
+        """Where names repeat, a stray among the images of other labels' folder is a namesake of a missing image."""
+        if len(self._by_stem) == len(self.images):
+            return picks
+        groups = [
+            (label.home, "" if label.own_name else folder_of("/" + label.stated.replace("\\", "/"))) for label in labels
+        ]
+        folders: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+        for group, path in zip(groups, picks, strict=True):
+            folders[group][folder_of(path)] += bool(path)
+        usual = {group: max(each, key=each.__getitem__) for group, each in folders.items()}
+        taken = set(usual.values())
+        return [
+            "" if folder_of(path) != usual[group] and folder_of(path) in taken else path
+            for group, path in zip(groups, picks, strict=True)
+        ]
 
     def _one_each(self, labels: list[_Label], picks: list[str]) -> list[str]:
         """An image that several labels lead to belongs to those that fit it best."""
@@ -104,14 +127,16 @@ class ImageFinder:
         return picks
 
     def _fit(self, label: _Label, path: str) -> tuple[int, ...]:
-        beside, *near = self._nearness(label.home, folder_of(path))
-        same_extension = label.stated.casefold().endswith(path[path.rfind(".") :].casefold())
-        return beside, _tail(label.stated, path), *near, same_extension
+        no_mask, *near = self._nearness(label.home, folder_of(path))
+        as_stated = label.stated.strip().casefold().endswith(path[path.rfind(".") :].casefold())
+        in_split = self._split(folder_of(path)) in ("", self._split(label.home))
+        return no_mask, in_split and as_stated, near[0], _tail(label.stated, path), *near[1:]
 
     def _measure(self, home: str, folder: str) -> tuple[int, ...]:
         ours, theirs = Path(home).parts, Path(folder).parts
         near = _alike(ours, theirs), len(set(ours) & set(theirs)), theirs[-1].lower() in _PHOTOS
-        return home == folder, self._split(home) == self._split(folder), *near
+        no_mask = home == folder or theirs[-1].lower() not in _PERHAPS_MASKS
+        return no_mask, home == folder, self._split(home) == self._split(folder), *near
 
 
 def stem(name: str) -> str:

@@ -12,7 +12,7 @@ from torch import Tensor
 from ssd_lightning import limits
 from ssd_lightning.errors import UserError
 
-IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".jfif", ".gif", ".pgm", ".ppm"}
+IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".jfif", ".gif", ".avif", ".pgm", ".ppm"}
 Source = str | Path | Image.Image | np.ndarray | Tensor
 
 
@@ -41,8 +41,9 @@ def read_header(path: Path) -> Header:
         with Image.open(path) as image:
             if math.prod(image.size) > limits.PIXELS:
                 raise Image.DecompressionBombError
-            # The base method looks only at the header. PNG's own would decode the whole file.
-            orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+            # As OpenCV turns it: by EXIF alone, and not XMP. Pillow gives a TIFF's size upright already.
+            (exif := Image.Exif()).load(image.info.get("exif", b""))
+            orientation = exif.get(ExifTags.Base.Orientation, 1)
             return Header(image.size, int(orientation) if orientation in range(1, 9) else 1)
     except Image.DecompressionBombError:
         raise TooLarge(

@@ -32,10 +32,10 @@ def walk(top: Path) -> Iterator[str]:
             if len(above) > 1:  # such as lost+found
                 continue
             raise UserError(f"{folder} cannot be opened ({error.strerror}): check its permissions.") from None
-        if len(above) > 1 and (
-            {"run.json", "sweep.json"} & entries.keys() or {"annotated", "detections.json"} <= entries.keys()
-        ):
+        if len(above) > 1 and {"run.json", "sweep.json"} & entries.keys():
             continue
+        if "detections.json" in entries:
+            entries.pop("annotated", None)
         if (count := count + len(entries)) > limits.FILES:
             raise UserError(f"{top} holds more than the limit of {limits.FILES:,} files: name a folder inside it.")
         folders = []
@@ -61,14 +61,18 @@ def folder_of(path: str) -> str:
     return path[: path.rfind(os.sep)]
 
 
-def split_of(path: str, root: Path) -> str | None:
-    """The split that the deepest part of a path below `root` names: train, val, test or trainval, and any year."""
-    for part in reversed(path.removeprefix(str(root)).split(os.sep)):  # noqa: PTH206
-        if split := split_named(part):
-            return split
-    return None
+def split_of(path: str, root: Path, exactly: bool = False) -> str | None:
+    """The split that a path below `root` names: train, val, test or trainval, and any year.
+
+    A JSON file's name comes first, then a folder that is named for nothing else, and then any; the deepest of each.
+    """
+    parts = Path(path.removeprefix(str(root))).parts[::-1]
+    file = [split_named(part) for part in parts[:1] if part.lower().endswith(".json")]
+    loose = [] if exactly else [split_named(part) for part in parts]
+    return next(filter(None, [*file, *(split_named(part, exactly=True) for part in parts), *loose]), None)
 
 
-def split_named(name: str) -> str | None:
-    found = _SPLIT.search(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower().replace("train val", "trainval"))
-    return found and re.sub("ing|id.*", "", found[1]) + (found[2] or "")
+def split_named(name: str, exactly: bool = False) -> str | None:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower().replace("train val", "trainval")
+    found = _SPLIT.fullmatch(words) if exactly else _SPLIT.search(words)
+    return re.sub("ing|id.*", "", found[1]) + (found[2] or "") if found else None

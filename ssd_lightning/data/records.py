@@ -90,6 +90,12 @@ class Records(Sequence[Record]):
         return source if source.lower().endswith(".xml") else f"{source} (image {name})"
 
     @property
+    def keys(self) -> np.ndarray:
+        """Equal for the same image, whichever split lists it."""
+        found = self.files != b""
+        return self.files if found.all() else np.where(found, self.files, self.sources + b"\n" + self.ids)
+
+    @property
     def present(self) -> list[str]:
         """The classes that have objects."""
         return [self.classes[label] for label in np.flatnonzero(np.bincount(self.labels))]

@@ -52,12 +52,12 @@ class Source:
             self._read[split] = checked_boxes(records, self.problems)
         return self._read[split]
 
-    def unused(self) -> list[str]:
-        """The splits that have not been read."""
-        return [split for split in self.reader.splits if split not in self._read]
+    def unused_labels(self) -> list[str]:
+        """The names of the label files that have not been read."""
+        return [Path(path).name for path in self.reader.unread]
 
     def note_unlabelled(self) -> None:
-        """Once every split is read: the images that no labels speak of, in the folders of those that some do."""
+        """Once all the labels are read: the images that no labels speak of, in the folders of those that some do."""
         used = set(map(os.fsdecode, np.concatenate([records.files for records in self._read.values()]).tolist()))
         used |= set(self.problems.found.get("Unreadable images left out", ()))
         folders = {folder_of(path) for path in used}

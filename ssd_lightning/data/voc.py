@@ -20,6 +20,8 @@ from ssd_lightning.data.records import Records, Scoring, as_sizes, is_set, text_
 from ssd_lightning.errors import UserError
 
 _PARSER = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True)
+# LabelImg writes these in Windows' code page, whatever the rest is in.
+_UNREAD = re.compile(rb"<(folder|path)>[^<]*</\1>")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _LIST = re.compile(r"(.*?)/ImageSets/(?:Main/)?([^/]+)\.txt", re.IGNORECASE)
 
@@ -30,7 +32,7 @@ def from_devkit(boxes: np.ndarray) -> np.ndarray:
 
 
 class VOCReader:
-    """Splits come from lists in `ImageSets`, and are named like `VOC2007/trainval`; or else from folders' names."""
+    """Splits come from lists, and are named like `VOC2007/trainval`; or else from folders' names."""
 
     scoring: Scoring = "voc"
     own_names = True
@@ -39,23 +41,16 @@ class VOCReader:
         self._root, self._problems = root, problems
         self.categories: dict[str, int | None] = {}
         self._parts: dict[str, list[tuple[list[str], str | None]]] = defaultdict(list)  # XML files, and their list
-        kits: dict[str, dict[str, str]] = defaultdict(dict)
-        for found in filter(None, map(_LIST.fullmatch, texts)):
-            kits[found[1]][found[2].lower()] = found[0]
-        for kit, lists in sorted(kits.items(), reverse=True):  # one inside another comes first
-            inside = [path for path in labels if path.startswith(kit + os.sep)]
-            # The devkit also has a list for each class and split, such as cat_train.txt.
-            lists = {
-                name: path for name, path in lists.items() if not any(name.endswith(f"_{other}") for other in lists)
-            }
-            if inside and any(map(split_named, lists)):
+        self.unread = dict.fromkeys(labels)
+        for kit, lists in sorted(_kits(root, labels, texts).items(), reverse=True):  # one inside another comes first
+            if inside := [path for path in labels if path.startswith(kit + os.sep)]:
                 labels = [path for path in labels if not path.startswith(kit + os.sep)]
                 for name, path in lists.items():
                     self._parts[f"{Path(kit).name}/{name}"].append((inside, path))
-        folders = defaultdict(list)
-        for path in labels:
-            folders[folder_of(path)].append(path)
+        folders = _by_folder(labels)
         named = {folder: split_of(folder, root) for folder in folders}
+        if len(set(named.values())) == 1 and not any(split_of(folder, root, exactly=True) for folder in folders):
+            named = dict.fromkeys(folders)  # "blood test images" is no split
         rest = "other" if self._parts or any(named.values()) else WHOLE_SET
         for folder, split in named.items():
             self._parts[split or rest].append((folders[folder], None))
@@ -69,6 +64,8 @@ class VOCReader:
         for content in contents:
             total.update(content + b"\0")
         arrays: Any = remembered((self._root, split), total.hexdigest(), lambda: _parsed(paths, contents))
+        for path in paths:
+            self.unread.pop(path, None)
         records = Records(**arrays | {"classes": arrays["classes"].tolist()})
         self.categories |= dict.fromkeys(records.classes)
         return records
@@ -83,8 +80,8 @@ class VOCReader:
         ).splitlines()
         found, missing = dict[str, None](), []
         for line in filter(None, (re.sub(r"(?i)\.xml$", "", line.strip()).replace("\\", "/") for line in lines)):
-            named = by_stem.get(stem(line), [])
-            named = [file for file in named if f"/{os.path.dirname(line)}/" in file] or named  # noqa: PTH120
+            named = by_stem.get(stem(line)) or by_stem.get(stem(line.split()[0]), [])  # boxes may follow the name
+            named = [file for file in named if len(named) > 1 and f"/{Path(line).parent}/" in file] or named
             found |= dict.fromkeys(named)
             missing += [f"{path} ({line})"] * (not named)
         if found or "test" not in Path(path).stem:  # a test split's labels may be kept secret, as VOC2012's are
@@ -94,14 +91,35 @@ class VOCReader:
 
 def voc_files(paths: list[str]) -> list[str]:
     """Those in folders where some XML file is VOC's."""
-    folders = defaultdict(list)
-    for path in paths:
-        folders[folder_of(path)].append(path)
 
     def is_voc(path: str) -> bool:
         return bool(re.search(rb"<annotation[\s>/]", _content(path, 4096).replace(b"\0", b"")))
 
-    return [path for files in folders.values() if any(map(is_voc, files[:20])) for path in files]
+    return [path for files in _by_folder(paths).values() if any(map(is_voc, files[:20])) for path in files]
+
+
+def _by_folder(paths: list[str]) -> dict[str, list[str]]:
+    folders = defaultdict(list)
+    for path in paths:
+        folders[folder_of(path)].append(path)
+    return folders
+
+
+def _kits(root: Path, labels: list[str], texts: list[str]) -> dict[str, dict[str, str]]:
+    """For each folder that has lists of its splits, those lists by name."""
+    kits: dict[str, dict[str, str]] = defaultdict(dict)
+    for found in filter(None, map(_LIST.fullmatch, texts)):
+        kits[found[1]][found[2].lower()] = found[0]
+    if not kits and not any(split_of(folder, root) for folder in _by_folder(labels)):
+        loose = {path: split for path in texts if (split := split_named(Path(path).stem, exactly=True))}
+        if len({folder_of(path) for path in loose}) == 1 and any("train" in split for split in loose.values()):
+            kits[str(root)] = {split: path for path, split in loose.items()}
+    # The devkit also has a list for each class and split, such as cat_train.txt.
+    return {
+        kit: {name: path for name, path in lists.items() if not any(name.endswith(f"_{other}") for other in lists)}
+        for kit, lists in kits.items()
+        if any(map(split_named, lists))
+    }
 
 
 def _content(path: str, most: int = limits.XML_BYTES + 1) -> bytes:
@@ -148,7 +166,7 @@ def _parsed(paths: list[str], contents: list[bytes]) -> Arrays:
 def _image(path: str, content: bytes) -> tuple[str, tuple[Any, Any], list[tuple[str, list[float], bool]]]:
     """The stated file name and size, and each object's name, corners and difficulty."""
     try:
-        root = etree.fromstring(content.lstrip(), _PARSER)
+        root = etree.fromstring(_UNREAD.sub(b"", content).lstrip(), _PARSER)
     except etree.XMLSyntaxError as error:
         raise UserError(
             f"{path} cannot be read as XML ({' '.join(str(error.msg).split())}): repair it or remove it."

@@ -34,12 +34,15 @@ class Noise:
 
     A margin adds the variance over resamples to that over seeds, and takes Student's t at Satterthwaite's degrees of
     freedom. A few seeds say little of one variant's variance, so it is taken as at least that of all variants pooled.
+    An unstable variant, which would drown the others, is left out of that pool.
     """
 
     def __init__(self, variants: Sequence[Replicates], images: int) -> None:
         self._pairs = max(1, math.comb(len(variants), 2))
         self._image_freedom = min(images, len(variants[0].resampled)) - 1
         trainings = [list(variant.scores.values()) for variant in {v.training: v for v in variants}.values()]
+        self._typical = float(np.median([_variance(scores) for scores in trainings if len(scores) > 1] or [0]))
+        trainings = [scores for scores in trainings if not self._unstable(scores)]
         self._seed_freedom = sum(len(scores) - 1 for scores in trainings)
         self._pooled = sum(_variance(scores) * (len(scores) - 1) for scores in trainings) / max(1, self._seed_freedom)
 
@@ -50,15 +53,22 @@ class Noise:
 
     def margin(self, variant: Replicates) -> float:
         """Half the width of the interval around its mean."""
-        return self._margin(variant.resampled, self._of_seeds(variant), self._seed_freedom, RISK)
+        return self._margin(variant.resampled, self._of_seeds(variant), self._freedom(variant), RISK)
 
     def least_difference(self, a: Replicates, b: Replicates) -> float:
         """What their means must differ by. The best is chosen after the fact, so every pair shares the risk."""
-        seeds, freedom = self._of_seeds(a) + self._of_seeds(b), self._seed_freedom
+        seeds, freedom = self._of_seeds(a) + self._of_seeds(b), min(self._freedom(a), self._freedom(b))
         if a.training == b.training and a.scores.keys() == b.scores.keys():  # most of a seed's luck cancels
             gaps = [a.scores[seed] - b.scores[seed] for seed in a.scores]
             seeds, freedom = _variance(gaps) / len(gaps), len(gaps) - 1
         return self._margin(a.resampled - b.resampled, seeds, freedom, RISK / self._pairs)
+
+    def _unstable(self, scores: Sequence[float]) -> bool:
+        """Whether they differ far more than chance allows beside the other variants'."""
+        return 0 < self._typical * max(10, 25 ** (2 / max(1, len(scores) - 1))) < _variance(scores)
+
+    def _freedom(self, variant: Replicates) -> int:
+        return len(variant.scores) - 1 if self._unstable(list(variant.scores.values())) else self._seed_freedom
 
     def _of_seeds(self, variant: Replicates) -> float:
         return max(self._pooled, _variance(list(variant.scores.values()))) / len(variant.scores)

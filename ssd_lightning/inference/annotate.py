@@ -44,10 +44,16 @@ class Annotator:
         with closing(self._detected(read())) as stream:
             for (image, name), found in stream:
                 copy = out / (name if name.suffix.lower() in _WRITTEN else f"{name}.jpg")
-                with replacing(copy, durable=False) as file:
-                    file.write(cv2.imencode(copy.suffix, cv2.cvtColor(drawn(image, found), cv2.COLOR_RGB2BGR))[1].data)
+                done, encoded = cv2.imencode(copy.suffix, cv2.cvtColor(drawn(image, found), cv2.COLOR_RGB2BGR))
+                if done:
+                    with replacing(copy, durable=False) as file:
+                        file.write(encoded.data)
+                else:
+                    self.problems.append(f"{folder / name} has no annotated copy: it is too large for its format.")
                 number = int(name.stem) if name.stem.isdecimal() else name.stem
-                self._record(found, {"image_id": number, "file_name": name.as_posix()}, len(names))
+                self._record(
+                    found, {"image_id": number, "file_name": name.as_posix(), "source": folder.name}, len(names)
+                )
 
     def video(self, source: Path, out: Path) -> None:
         from ssd_lightning.inference.video import Reader, Writer

@@ -77,6 +77,7 @@ def to_onnx(network: Network, card: Card, nms: NMS) -> bytes:
     del graph.output[:2]
     config = card.for_evaluation() | {"trainer": {"precision": "32-true"}, "nms": card.config["nms"] | asdict(nms)}
     described = {"format": FORMAT, "config": config, "categories": card.categories, "score": card.score}
+    described["held_out"] = card.held_out
     onnx.helper.set_model_props(model, {"names": json.dumps(list(card.categories)), METADATA: json.dumps(described)})
     return model.SerializeToString()
 

@@ -10,6 +10,7 @@ import torch
 
 from ssd_lightning.model import NMS
 from ssd_lightning.runs.checkpoint import Card, Checkpoint, damaged
+from ssd_lightning.runs.config import without
 from ssd_lightning.structures import Detections
 
 METADATA = "ssd_lightning"
@@ -45,7 +46,7 @@ def open_detector(file: Path, trust: bool = False) -> Checkpoint | Exported:
     try:
         runtime = InRuntime(file.read_bytes())
         described = json.loads(runtime.session.get_modelmeta().custom_metadata_map[METADATA])
-        exported = Exported(described["config"], described["categories"], described["score"], runtime)
+        exported = Exported(**without(described, "format"), runtime=runtime)
     except Exception:  # the runtime's errors share no other base
         raise damaged(file) from None
     exported.vet(file, described.get("format"), trust)

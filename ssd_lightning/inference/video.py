@@ -12,7 +12,6 @@ from av.video.reformatter import VideoReformatter
 
 from ssd_lightning.errors import UserError
 
-_PLAYED_BY_BROWSERS = ("aac", "mp3")
 _BT709 = 1
 
 
@@ -45,24 +44,20 @@ class Reader(ExitStack):
         self.damage, self.last_sound = "", list[Any]()
 
     def frames(self) -> Iterator[Frame]:
-        step, last, count = max(1, round(1 / (self.rate * self.time_base))), None, 0
-        to_rgb = VideoReformatter()
+        step, to_rgb = max(1, round(1 / (self.rate * self.time_base))), VideoReformatter()
+        last, end = None, 0
         for frame in self._decoded():
-            pts = (
-                frame.pts
-                if frame.pts is not None and (last is None or frame.pts > last)
-                else (last or 0) + step * bool(count)
-            )
-            pixels = np.rot90(
-                to_rgb.reformat(frame, format="rgb24", threads=1).to_ndarray(), round(frame.rotation / 90)
-            )
-            sound, self.last_sound, last, count = self.last_sound, [], pts, count + 1
-            yield Frame(np.ascontiguousarray(pixels), pts, frame.duration or step, sound)
-        seconds = 0 if last is None else float((last + step - (self.video.start_time or 0)) * self.time_base)
-        stated = self.video.duration * self.time_base if self.video.duration else None
-        if stated is None and not self.audio:  # the file's length may be its sound's
-            stated = (self._file.duration or 0) / av.time_base
-        if stated and seconds + max(0.5, float(frame.duration * self.time_base) if count else 0) < stated:
+            in_order = frame.pts is not None and (last is None or frame.pts > last)
+            last = frame.pts if in_order else end
+            end = last + (frame.duration or step)
+            pixels = to_rgb.reformat(frame, format="rgb24", threads=1).to_ndarray()
+            sound, self.last_sound = self.last_sound, []
+            yield Frame(np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90))), last, end - last, sound)
+        if self.video.duration:
+            stated = ((self.video.start_time or 0) + self.video.duration) * self.time_base
+        else:  # the file's length may be its sound's
+            stated = 0 if self.audio else (self._file.duration or 0) / av.time_base
+        if (seconds := float(end * self.time_base)) + 0.5 < stated:
             self.damage = f"it ends after {seconds:.1f} of its {float(stated):.1f} seconds"
 
     def _decoded(self) -> Iterator[Any]:
@@ -100,7 +95,7 @@ class Writer(ExitStack):
         self._durations: dict[int, int] = {}
         self._audio: Any = None
         if reader.audio:
-            self._copies = reader.audio.codec_context.codec.canonical_name in _PLAYED_BY_BROWSERS
+            self._copies = reader.audio.codec_context.codec.canonical_name == "aac"  # which every browser plays
             add = self._file.add_stream_from_template
             self._audio = add(reader.audio) if self._copies else self._file.add_stream("aac", 48000, layout="stereo")
 

@@ -37,10 +37,14 @@ class Study:
         for sweep in sweeps:
             by_sweep.append([])
             for run, config in sweep:
-                facts = facts_of(run, config)
+                facts, seed = facts_of(run, config), config.get("seed", 0)
+                if len(sweeps) > 1 and (data := _environment(run).get("data")):
+                    facts["data.content"] = data
                 variant = found.setdefault(json.dumps(facts, sort_keys=True), Variant(facts))
-                seed = config.get("seed", 0)
-                if seed not in variant.seeds or run.status == "finished":  # the same seed again is no replicate
+                if (twin := variant.seeds.get(seed)) and twin.status == "finished" and twin.identity != run.identity:
+                    facts = facts | {"sweep": run.sweep}  # the same seed again, with other code, is no replicate
+                    variant = found.setdefault(json.dumps(facts, sort_keys=True), Variant(facts))
+                if seed not in variant.seeds or run.status == "finished":
                     variant.seeds[seed] = run
                 by_sweep[-1].append(variant)
         self.variants = list(found.values())
@@ -48,9 +52,10 @@ class Study:
         finished = [variant for variant in self.variants if variant.finished]
         scored = [variant.evidence[0]["monitor"] for variant in finished if variant.evidence]
         self.monitor: str = scored[0] if scored else self.variants[0].facts.get("monitor", "")
-        self.on_test = "/" in self.monitor and any(_on_test(variant.facts) for variant in self.variants)
-        sources = (run.folder / "environment.json" for variant in finished for run in variant.finished)
-        self.mixed_code = len({read_json(path)["source"] for path in sources if path.exists()}) > 1
+        self.on_test = bool(scored or self.monitor.startswith("val/")) and any(
+            _on_test(variant.facts) for variant in self.variants
+        )
+        self.mixed_code = len({_environment(run).get("source") for each in finished for run in each.finished}) > 1
         for variant in finished:
             variant.score = variant.metrics.get(self.monitor)
         self.ranked = sorted(self.variants, key=lambda v: 0 if self.on_test else 1 if v.score is None else -v.score)
@@ -133,6 +138,10 @@ def _runs(folder: Path) -> list[Run]:
     if runs := [folder / name for name in read_json(folder / "sweep.json")["runs"] if (folder / name).exists()]:
         return [*map(Run.read, runs)]
     raise UserError(f"{folder} has lost its runs' folders: restore them, or sweep again.")
+
+
+def _environment(run: Run) -> Config:
+    return read_json(path) if (path := run.folder / "environment.json").exists() else {}
 
 
 def _differing(configs: Iterable[Config]) -> list[str]:

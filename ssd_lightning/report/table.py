@@ -24,6 +24,8 @@ def rows(study: Study) -> list[dict[str, Any]]:
 def _row(study: Study, variant: Variant, promoted: list[Variant]) -> dict[str, Any]:
     figures, (gap, least) = variant.metrics, variant.behind or (None, None)
     beside = [name for end in _BESIDE_THE_MONITOR for name in figures if name.rpartition("/")[2] == end]
+    if study.monitor.startswith("fitted/"):
+        beside = [name for name in beside if name.startswith("fitted/") or name.endswith("mean_best_iou")]
     return (
         {"#": variant.number}
         | variant.cells

@@ -16,7 +16,15 @@ _MOST_ROWS = 30
 
 def ranked_table(study: Study) -> Table:
     """The columns that fit a screen."""
-    beside = ("recall", "positives_per_object", "forced_only", "fitted/mean_best_iou", "before", "anchors", "status")
+    beside = (
+        "recall",
+        "positives_per_object",
+        "forced_only",
+        "fitted/val/mean_best_iou",
+        "before",
+        "anchors",
+        "status",
+    )
     wanted = ["#"] * (not study.on_test) + [*study.keys, study.monitor, "±", "verdict", *beside]
     shown = [{name: row[name] for name in wanted if name in row} for row in rows(study)]
     table = plain_table(shown[:_MOST_ROWS], study.keys)

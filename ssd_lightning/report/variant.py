@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
@@ -68,7 +69,8 @@ class Variant:
     @cached_property
     def metrics(self) -> Figures:
         """Means over its finished runs."""
-        return _means([run.metrics for run in self.finished])
+        means = _means([run.metrics for run in self.finished])
+        return means | ({"anchors": means["fitted/anchors"]} if "fitted/anchors" in means else {})
 
     @cached_property
     def evidence(self) -> list["Evidence"]:
@@ -96,7 +98,8 @@ def facts_of(run: Run, config: Config) -> Config:
     """A promoted run's checkpoint differs with its seed, so the variant that it came from stands for that."""
     promoted = "from" in run.swept
     facts = dict(leaves(without(config, "seed", "trust", *NO_EFFECT, *["checkpoint"] * promoted)))
-    return facts | ({"from": run.swept["from"]} if promoted else {})
+    origin = {"from": run.swept["from"], "of": str(Path(config["checkpoint"]).parents[1])} if promoted else {}
+    return facts | origin
 
 
 def cell(value: Any) -> Any:

@@ -13,7 +13,7 @@ def conclusion(study: Study) -> list[str]:
 
 def _verdict(study: Study) -> Iterator[str]:
     if not study.scored:
-        yield "No variant finished."
+        yield "No variant finished with a score."
         return
     if study.on_test:
         yield "These are test scores, so the rows are not ranked: choose among variants on validation data."
@@ -56,7 +56,9 @@ def _caveats(study: Study) -> Iterator[str]:
     if study.noise and (deviation := study.noise.seed_deviation) is not None:
         yield f"From seed to seed, a run's score has a standard deviation of {deviation:.3f}."
     elif study.noise:
-        remedy = " Sweep seed=0,1,2 to measure it." * ("optimizer._target_" in study.variants[0].facts)
+        remedy = " Sweep seed=0,1,2 to measure it." * (
+            "optimizer._target_" in study.variants[0].facts and "from" not in study.keys
+        )
         yield f"With one seed, seed noise is unmeasured: only the choice of images is allowed for.{remedy}"
     if study.mixed_code:
         yield "These runs did not all come from the same source code."

@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Sequence
 from dataclasses import fields
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from ssd_lightning.data import DetectionDataModule
 from ssd_lightning.model import Backbone
 from ssd_lightning.runs.checkpoint import Checkpoint
 from ssd_lightning.runs.config import Config, build, ranks
-from ssd_lightning.runs.transfer import load_backbone, load_head
+from ssd_lightning.runs.transfer import backbone_from, load_head
 from ssd_lightning.training import Recipe, SSDModule
 from ssd_lightning.training.randomness import own_stream
 
@@ -30,12 +31,28 @@ _REPLACED = {
 
 
 def training_data(config: Config) -> DetectionDataModule:
-    return build(config["data"], "data", augment=build(config["augment"], "augment"), shuffle_seed=config["seed"])
+    start, augment = start_of(config), build(config["augment"], "augment")
+    held_out = start.held_out if start else []
+    return build(config["data"], "data", augment=augment, shuffle_seed=config["seed"], held_out=held_out)
 
 
-def backbone(config: Config) -> Backbone:
+def backbone(config: Config) -> tuple[Backbone, list[str]]:
+    """And, if it starts from a checkpoint, what of it starts anew."""
     with own_stream(config["seed"]):
-        return build(config["backbone"], "backbone", size=config["data"]["size"])
+        if start := start_of(config):
+            return backbone_from(start, config)
+        return build(config["backbone"], "backbone", size=config["data"]["size"]), []
+
+
+def start_of(config: Config) -> Checkpoint | None:
+    """The checkpoint that a training starts from."""
+    path = config["checkpoint"]
+    return _loaded(path, config["trust"] is True, Path(path).stat().st_ctime_ns) if path else None
+
+
+@lru_cache(maxsize=1)
+def _loaded(path: str, trust: bool, changed: int) -> Checkpoint:
+    return Checkpoint.load(Path(path), trust)
 
 
 def recipe(config: Config) -> Recipe:
@@ -46,10 +63,8 @@ def module(configs: Sequence[Config], data: DetectionDataModule) -> SSDModule:
     """With a member for each config. They agree on all but the recipe."""
     shared = configs[0]
     recipes, schedule = [recipe(config) for config in configs], build(shared["schedule"], "schedule")
-    built = SSDModule(backbone(shared), data.classes, recipes, schedule, data.catalog.scoring, seed=shared["seed"])
-    if shared["checkpoint"]:
-        checkpoint = Checkpoint.load(Path(shared["checkpoint"]), shared["trust"] is True)
-        load_backbone(checkpoint, shared, built.backbone)
+    built = SSDModule(backbone(shared)[0], data.classes, recipes, schedule, data.catalog.scoring, seed=shared["seed"])
+    if checkpoint := start_of(shared):
         for config, member in zip(configs, built.members, strict=True):
             load_head(checkpoint, config, member.head, data.classes)
         built.restart_averages()

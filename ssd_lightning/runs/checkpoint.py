@@ -2,7 +2,7 @@
 
 import io
 import pkgutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 _FOR_EVALUATION = ("data", "backbone", "head", "anchors", "matcher", "coder", "loss", "nms")
-_PACKAGES = ("ssd_lightning.data", "ssd_lightning.model", "ssd_lightning.training")
+_PACKAGES = ("ssd_lightning.model", "ssd_lightning.training")
 
 
 @dataclass
@@ -28,6 +28,9 @@ class Card:
     config: Config  # the run's, which has the anchors and the input size
     categories: dict[str, int]  # the user's id for each class name, in the order of the labels
     score: float  # the threshold that suits viewing: the one with the best F1 in validation
+    held_out: list[int] = field(
+        default_factory=list, kw_only=True
+    )  # its validation images, if they came out of training
 
     def for_evaluation(self) -> Config:
         """The config without what only training reads, and with nothing to download."""
@@ -40,9 +43,10 @@ class Card:
         whole = isinstance(self.config, dict) and isinstance(self.categories, dict) and "seed" in self.config
         if not (whole and all(isinstance(self.config.get(key), dict) for key in (*_FOR_EVALUATION, "trainer"))):
             raise damaged(file)
-        name = str(self.config["backbone"].get("name"))
-        foreign = [target for _, target in targets(self.for_evaluation()) if not _is_component(target)]
-        for stranger in [] if trust else foreign + [name] * (":" in name):
+        parts = self.for_evaluation()
+        foreign = [target for key, target in targets(parts) if not _is_component(key, target)]
+        foreign += [name for key in _FOR_EVALUATION if ":" in (name := str(parts[key].get("name")))]
+        for stranger in [] if trust else foreign:
             raise UserError(f"{file} would run {stranger}, which is not ours: if you trust it, add trust=true.")
 
 
@@ -105,6 +109,9 @@ def save(content: Any, path: Path) -> None:
         file.write(buffer.getbuffer())
 
 
-def _is_component(target: str) -> bool:
+def _is_component(key: str, target: str) -> bool:
+    """A part's settings are plain values, so no `_target_` belongs among them."""
+    if key == "data" or key not in _FOR_EVALUATION:
+        return (key, target) == ("data", "ssd_lightning.data.DetectionDataModule")
     package, _, name = target.rpartition(".")
     return package in _PACKAGES and name in pkgutil.resolve_name(package).__all__

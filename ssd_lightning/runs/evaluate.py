@@ -31,7 +31,7 @@ def evaluate_group(group: Group, cluster: ClusterEnvironment | None = None) -> N
         _score_saved(runs[0])
         return
     checkpoint = open_detector(Path(config["checkpoint"]), config["trust"] is True)
-    data = build(config["data"], "data", classes=list(checkpoint.categories))
+    data = build(config["data"], "data", classes=list(checkpoint.categories), held_out=checkpoint.held_out)
     if isinstance(checkpoint, Exported):
         for run in runs:
             _score_exported(run, checkpoint, data)
@@ -76,9 +76,14 @@ class Examiner:
         return Stopwatch(self.trainer, self.module, self.data.dataset(self.data.validates_on))
 
 
-def scored_split(config: Config, data: DetectionDataModule) -> str:
-    """Saved detections are scored on all of a data set that has no splits."""
-    return WHOLE_SET if config["detections"] and not data.catalog.has_splits else config["split"]
+def saved_split(config: Config) -> tuple[DetectionDataModule, str]:
+    """What saved detections are scored on: all of a data set that has no splits."""
+    data, split = build(config["data"], "data", need_images=False), config["split"]
+    if not data.catalog.has_splits:
+        return data, WHOLE_SET
+    if split in ("train", "val") and data.catalog.holds_out and (data.catalog.split(split).files != b"").mean() > 0.5:
+        data = build(config["data"], "data")  # which images a training holds out depends on their files
+    return data, split
 
 
 def _monitor(config: Config, scoring: str) -> str:
@@ -101,8 +106,8 @@ def _score_exported(run: Run, exported: Exported, data: DetectionDataModule) -> 
 
 def _score_saved(run: Run) -> None:
     config = run.config
-    data = build(config["data"], "data", need_images=False)
-    records = data.catalog.split(scored_split(config, data))
+    data, split = saved_split(config)
+    records = data.catalog.split(split)
     detections = read_detections(Path(config["detections"]), records, data.catalog.categories)
     targets = records.targets(data.classes, torch.float64)
     scoring = data.catalog.scoring

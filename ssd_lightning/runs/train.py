@@ -38,7 +38,7 @@ def train_group(group: Group, cluster: ClusterEnvironment | None = None) -> None
     callbacks = [recorder, ProgressFile(group.progress, recorder.standing)]
     trainer = assemble.trainer(configs[0], callbacks, [AtomicCheckpointIO()], cluster, default_root_dir=group.folder)
     for run in group.waiting(group.runs) if trainer.is_global_zero else []:
-        run.write_environment(environment())
+        run.write_environment(environment() | {"data": data.catalog.fingerprint("train", "val")[:12]})
     if group.trained.exists():
         recorder.load(group.last)
     else:
@@ -66,13 +66,15 @@ def train_group(group: Group, cluster: ClusterEnvironment | None = None) -> None
     if not trainer.is_global_zero:
         return
 
+    held_out = data.catalog.split("val").contents.tolist() if data.catalog.holds_out else []
     examiner, seconds = Examiner(trainer, module, data), round(recorder.seconds, 1)
     for member, runs, history in zip(module.members, group.trainings, recorder.histories, strict=True):
         for index, run in enumerate(group.waiting(runs)):
             outcome = Outcome(member.stop.status if member.stop else "finished", {}, [], data.classes)
             if not member.stop:
                 evidence = examiner.write(run, run.config["monitor"], member, index)
-                replace(bests[member], config=run.config, score=evidence["diagnosis"]["threshold"]).save(run.best)
+                score = evidence["diagnosis"]["threshold"]
+                replace(bests[member], config=run.config, score=score, held_out=held_out).save(run.best)
                 outcome.metrics = {f"val/{name}": value for name, value in member.figures[index].items()}
                 outcome.metrics |= {"epoch": bests[member].epoch, **examiner.costs(member), "seconds": seconds}
                 outcome.pictures = examiner.witness.pictures(member.scored[index][0])

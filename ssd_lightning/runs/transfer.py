@@ -8,18 +8,27 @@ from torch import Tensor, nn
 from ssd_lightning.errors import listing
 from ssd_lightning.model import Backbone, MultiScaleHead
 from ssd_lightning.runs.checkpoint import Checkpoint
-from ssd_lightning.runs.config import Config, build
+from ssd_lightning.runs.config import Config, build, without
 
 
-def load_backbone(checkpoint: Checkpoint, config: Config, backbone: Backbone) -> list[str]:
-    """Gives what starts anew, in words."""
-    if any(config["backbone"].get(key) != checkpoint.config["backbone"].get(key) for key in ("_target_", "name")):
-        return ["the backbone"]
-    if isinstance(checkpoint.backbone, str):  # the hub's weights, which a pretrained one has already
-        return [] if backbone.pretrained else ["the backbone"]
-    backbone.from_hub, backbone.pretrained = False, True
-    missed = _load_layers(backbone, checkpoint.backbone, "")
-    return [f"the backbone's {listing(missed, 3)}"] if missed else []
+def backbone_from(checkpoint: Checkpoint, config: Config) -> tuple[Backbone, list[str]]:
+    """And what of it starts anew, in words."""
+    ours, theirs = config["backbone"], checkpoint.config["backbone"]
+    if (
+        without(ours, "frozen") == without(theirs, "frozen")
+        and config["data"]["size"] == checkpoint.config["data"]["size"]
+    ):
+        backbone, missed = checkpoint.built_backbone(config), []
+    else:
+        backbone = build(ours, "backbone", size=config["data"]["size"])
+        if any(ours.get(key) != theirs.get(key) for key in ("_target_", "name")):
+            return backbone, ["the backbone"]
+        if isinstance(checkpoint.backbone, str):  # the hub's weights, which a pretrained one has already
+            return backbone, [] if backbone.pretrained else ["the backbone"]
+        missed = _load_layers(backbone, checkpoint.backbone, "")
+    backbone.from_hub &= isinstance(checkpoint.backbone, str)
+    backbone.pretrained = True
+    return backbone, [f"the backbone's {listing(missed, 3)}"] if missed else []
 
 
 @torch.no_grad()

@@ -40,6 +40,11 @@ def test_a_sweep_has_a_table_and_says_which_matcher_it_cannot_run(ssd):
     assert "labels alone" in Path("o/report.html").read_text()
 
 
+def test_a_sweep_of_fits_is_ranked_by_the_fitted_boxes(ssd):
+    assert "#1 (budget=100)" in ssd("anchors", "-m", "anchors.grids=[4,2]", "fit=true", "budget=20,100", "out=o").out
+    assert table("o/variants.csv")[1]["anchors"] == "20"
+
+
 def test_zooming_out_shrinks_the_objects_that_are_judged(ssd):
     ssd("anchors", "anchors.grids=[4]", "out=plain")
     far = "augment=ssd", "augment.geometry.zoom_out.p=1", "augment.geometry.crop.ious=[null]"

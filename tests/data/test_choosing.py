@@ -71,6 +71,11 @@ def test_a_copy_under_another_name_never_lies_on_both_sides(tmp_path):
     assert (len(held.split("train")), len(held.split("val"))) == (6, 4)
 
 
+def test_roboflows_copies_of_a_photograph_are_held_out_together(tmp_path):
+    found = Catalog(write_voc(tmp_path, {f"{n // 4}_jpg.rf.{n}": voc_object((1, 1, 9, 9)) for n in range(20)}))
+    assert len({record.id[0] for record in found.split("val")}) == 1 == len(found.split("val")) / 4
+
+
 @pytest.mark.parametrize(
     ("folder", "counts"), [("bccd", (364, 4886, 3)), ("raccoon", (200, 217, 1)), ("coco-mini", (100, 470 + 382, 80))]
 )

@@ -50,7 +50,7 @@ def seen(catalog, *splits):
         ("my set [1]/v2/{split}/ann/{stem}.XML", "my set [1]/v2/{split}/pics/{stem}.JPG", "Validation"),
         ("labels/{split}/{stem}.xml", "photos/{split}/{stem}.png", "val"),
         ("{split}_labels/{stem}.jpg.xml", "{split}Images/{stem}.jpg", "val"),
-        ("{split}/cat/{stem}.xml", "{split}/cat/{stem}.jpeg", "val"),
+        ("{split}/test_tube/{stem}.xml", "{split}/test_tube/{stem}.jpeg", "val"),
         ("annotations/instances_{split}2017.json", "{split}2017/{stem}.jpg", "val"),
         ("a/b/annotations/instances_{split}.json", "a/b/images/{split}/{stem}.jpg", "Validation"),
         ("{split}/_annotations.coco.json", "{split}/{stem}.jpg", "valid"),
@@ -76,6 +76,8 @@ def test_split_folders(tmp_path, labels, images, val):
     ("labels", "images", "stated", "root"),
     [
         ("{stem}.xml", "{stem}.jpg", "C:\\Users\\a\\other.jpg", ""),
+        ("blood test images/{stem}.xml", "blood test images/{stem}.jpg", "", ""),
+        ("stuffed_toys.json", "{stem}.jpg", "{}.jpg", ""),
         ("xmls/{stem}.xml", "Fotos/{stem}.jpg", "", ""),
         ("Annotations/label-{stem}.xml", "images/{stem}.jpg", "D:\\data\\{}.JPG", ""),
         ("result.json", "images/{stem}.jpg", "/label-studio/data/upload/1/{}.jpg", ""),
@@ -139,6 +141,54 @@ def test_rivals_are_listed_with_the_key_that_settles_it(tmp_path, labels, images
     assert seen(Catalog(tmp_path, **{key: tmp_path / folder}), "all") == [101, 102]
 
 
+@pytest.mark.parametrize("masks", ["annotations/trimaps", "annotations/xmls"])
+def test_a_mask_is_not_taken_for_its_photograph(tmp_path, masks):
+    write(tmp_path / "annotations/xmls/1.xml", xml(101, "1.jpg"))
+    write_image(tmp_path / "images/1.jpg", (101, 80))
+    write_image(tmp_path / masks / "1.png")
+    assert seen(Catalog(tmp_path), "all") == [101]
+
+
+@pytest.mark.parametrize("kind", ["xml", "json"])
+def test_a_missing_image_does_not_take_an_unlabelled_namesake(tmp_path, kind):
+    widths = {f"{day}/{n}": 100 + 10 * place + n for place, day in enumerate(("one", "two")) for n in range(3)}
+    labelled = {name: width for name, width in widths.items() if name != "two/2"}
+    for name, width in widths.items():
+        if name != "one/2":
+            write_image(tmp_path / f"images/{name}.jpg", (width, 80))
+    for name, width in labelled.items():
+        write(
+            tmp_path / (f"ann/{name}.xml" if kind == "xml" else "a.json"),
+            xml(width) if kind == "xml" else json.dumps(coco(labelled)),
+        )
+    assert seen(Catalog(tmp_path), "all") == [100, 101, 110, 111]
+
+
+def test_lists_beside_the_labels_are_splits_and_unlisted_labels_are_named(tmp_path):
+    for n in range(4):
+        write(tmp_path / f"{n}.xml", xml(100 + n))
+        write_image(tmp_path / f"{n}.jpg", (100 + n, 80))
+    for name, content in (("train", "data/obj/0.jpg 1,1,9,9,0"), ("valid", "1"), ("test", "2")):
+        write(tmp_path / f"{name}.txt", content)
+    found = Catalog(tmp_path)
+    assert [seen(found, split) for split in WIDTHS] == [[100], [101], [102]]
+    assert "no split in use has: 1 (3.xml;" in found.notes()[1]
+
+
+def test_a_json_file_that_names_no_split_is_one_by_its_own_name(tmp_path):
+    for name, width in (("train", 101), ("eval", 102)):
+        write(tmp_path / f"{name}.json", json.dumps(coco({str(width): width})))
+        write_image(tmp_path / f"{width}.jpg", (width, 80))
+    assert "eval.json" in Catalog(tmp_path).notes()[1]
+    assert seen(Catalog(tmp_path, val="eval"), "val") == [102]
+
+
+def test_a_turned_tiff_has_the_size_of_its_pixels(tmp_path):
+    Image.new("RGB", (80, 101)).save(tmp_path / "1.tif", tiffinfo={274: 6})
+    write(tmp_path / "1.xml", xml(101))
+    assert (seen(Catalog(tmp_path), "all"), as_pixels(tmp_path / "1.tif").shape) == ([101], (80, 101, 3))
+
+
 CLEAN = coco({"1": 101}, categories=[{"id": 1, "name": "café"}])
 TEXTS = {"image_id": "0", "category_id": "1", "bbox": ["0", "0.0", "101", "9"], "area": "", "iscrowd": "0"}
 ROBOFLOW = [{"id": 0, "name": "set", "supercategory": "none"}, {"id": 1, "name": " café\t", "supercategory": "set"}]
@@ -152,6 +202,7 @@ ROBOFLOW = [{"id": 0, "name": "set", "supercategory": "none"}, {"id": 1, "name":
             for code in ("utf-8", "utf-16", "iso-8859-1")
         ),
         ("1.xml", b"\xef\xbb\xbf" + xml(101, name="\r\n cafe\u0301\u00a0").encode()),
+        ("1.xml", xml(101, name="café").encode().replace(b"<file", b"<path>D:\\\xcd\xbc&</path><file", 1)),
         ("1.xml", b"\n <?xml version='1.0'?>" + xml(101, name="caf<!-- -->é").encode()),
         *(("a.json", json.dumps(CLEAN, ensure_ascii=False).encode(code)) for code in ("utf-8-sig", "utf-16")),
         ("a.json", json.dumps(CLEAN | {"annotations": [TEXTS], "categories": ROBOFLOW})),

@@ -89,6 +89,13 @@ def test_with_no_noise_of_images_the_verdict_is_students():
     assert Noise(variants, 100).least_difference(*variants) == pytest.approx((interval.high - interval.low) / 2)
 
 
+def test_an_unstable_variant_does_not_drown_the_others():
+    seeds = [[0.698, 0.7, 0.702], [0.598, 0.6, 0.602], [0.498, 0.5, 0.502], [0.65, 0.05, 0.62]]
+    variants = [Replicates(dict(enumerate(scores)), np.zeros(9), name) for name, scores in enumerate(seeds)]
+    noise = Noise(variants, 100)
+    assert noise.least_difference(*variants[:2]) < 0.01 < 0.3 < noise.least_difference(variants[0], variants[3])
+
+
 def test_variants_of_one_training_are_paired_and_are_no_replicates():
     a, b = [0.5, 0.6, 0.7], [0.49, 0.588, 0.691]
     variants = [Replicates(dict(enumerate(scores)), np.zeros(9), "one") for scores in (a, b)]

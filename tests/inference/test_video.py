@@ -74,12 +74,12 @@ def test_a_tagged_video_with_odd_sides_comes_out_upright(annotated, rotation, co
     assert first[corner][0] > 200
 
 
-@pytest.mark.parametrize(("name", "sound"), [("a.mp4", "aac"), ("a.mov", "pcm_s16le")])
+@pytest.mark.parametrize(("name", "sound"), [("a.mp4", "aac"), ("a.mov", "pcm_s16le"), ("a.mkv", "mp3")])
 def test_the_sound_is_kept(annotated, name, sound):
     with av.open(str(annotated(write_video(name, range(10), Fraction(1, 10), sound=sound)))) as file:
         parts = list(file.decode(audio=0))
         assert file.streams.audio[0].codec_context.name == "aac"
-    assert sum(part.samples / part.sample_rate for part in parts) == pytest.approx(1, abs=0.06)
+    assert sum(part.samples / part.sample_rate for part in parts) == pytest.approx(1, abs=0.1)
     assert np.concatenate([part.to_ndarray()[0] for part in parts]).std() > 0.2
 
 

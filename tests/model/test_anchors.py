@@ -96,7 +96,7 @@ def test_default_boxes_follow_the_device_but_not_the_precision():
         ({"grids": []}, "grids should have at least 1 item"),
         ({"ratios": [1, 2]}, "ratios lists 2 boxes for a grid whose k is 4"),
         ({"zoom": float("nan")}, "zoom should be a finite number"),
-        ({"grids": [5000]}, "at most 1,000,000"),
+        ({"grids": [5000]}, "limit of 1,000,000"),
     ],
 )
 def test_a_bad_spec_names_its_key(settings, message):

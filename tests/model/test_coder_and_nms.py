@@ -6,7 +6,6 @@ import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
 
-import ssd_lightning.model.nms
 from ssd_lightning.boxes import generalized_iou, iou
 from ssd_lightning.model import NMS, SSDCoder, TanhCoder
 from tests.helpers import cells, random_targets
@@ -55,13 +54,13 @@ def test_stopping_early_gives_what_suppressing_everything_gives(seed, top, thres
 
 
 def test_an_untrained_models_many_boxes_never_reach_suppression(monkeypatch):
-    entered = []
+    entered, real = [], torchvision.ops.nms
 
     def spy(boxes, scores, threshold):
         entered.append((len(boxes), boxes.dtype))
-        return torchvision.ops.nms(boxes, scores, threshold)
+        return real(boxes, scores, threshold)
 
-    monkeypatch.setattr(ssd_lightning.model.nms, "nms", spy)
+    monkeypatch.setattr(torchvision.ops, "nms", spy)
     found = NMS()(cells(90).boxes[None].half(), torch.full((1, 8100, 20), 0.05, dtype=torch.bfloat16))
     assert entered == [(400, torch.float32)]
     assert len(found) == 200

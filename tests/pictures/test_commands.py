@@ -9,11 +9,13 @@ from tests.helpers import TINY, metrics, table, voc_object, write_voc
 
 def test_an_image_is_followed_through_a_trained_detector(ssd):
     write_voc(Path("voc"), {"a": voc_object((1, 1, 50, 40), "$x$ 猫") * 2, "empty": ""}, train="a", val=["empty"])
-    ssd("train", *TINY, "data.root=voc", "out=run")
+    ssd("train", *TINY, "data.root=voc", "augment=ssd", "out=run")
     ssd("explain", "checkpoint=run", "split=train", "image=a.jpg", "score=0.01", "out=o")
     names = ["1-default-boxes", "2-matches", "3-decoded", "4-nms", "augmented"]
     assert [path.stem for path in sorted(Path("o").glob("*.png"))] == names
     assert all(np.asarray(Image.open(path)).std() > 10 for path in Path("o").glob("*.png"))
+    assert "zoom_out" in Path("o/config.yaml").read_text()
+    assert "image=2007_000027 is not" in ssd("explain", "checkpoint=run", "image=2007_000027", status=2).err
     assert metrics("o")["objects"] == 2 <= metrics("o")["positives"]
     assert "checkpoint=RUN" in ssd("explain", *TINY, "data.root=voc", "out=untrained").out
     assert "such as empty" in ssd("explain", "checkpoint=run", "image=b", status=2).err

@@ -75,7 +75,7 @@ def made_up(folder, variants, split="same", **config):
     rng, names = np.random.default_rng(0), []
     for k, seed, score, latency in variants:
         names.append(f"{k}-{seed}")
-        run = Run(folder / names[-1], names[-1], folder.name, {"anchors.k": k, "seed": seed}, "finished")
+        run = Run(folder / names[-1], f"{folder}/{names[-1]}", folder.name, {"anchors.k": k, "seed": seed}, "finished")
         run.write_config({"anchors": {"k": k}, "seed": seed, "data": {"val": "val"}} | config)
         run.write_metrics({"val/map": score, "anchors": k, "parameters": k})
         evidence = {"monitor": "val/map", "images": 500, "split": split, "latency": latency}
@@ -106,6 +106,11 @@ def test_merged_seeds_join_and_can_undo_a_verdict(tmp_path):
     ]
 
 
+def test_the_same_seed_from_other_code_gets_a_row_of_its_own(tmp_path):
+    old, new = (made_up(tmp_path / name, [(1, 0, score, 1)]) for name, score in (("old", 0.4), ("new", 0.5)))
+    assert [variant.score for variant in Study([old, new]).ranked] == [0.5, 0.4]
+
+
 def test_a_merge_shows_what_else_differed(tmp_path):
     sweeps = [made_up(tmp_path / str(k), [(k, 0, 0.4, 1)], optimizer={"lr": lr}) for k, lr in ((1, 0.1), (2, 0.2))]
     assert [variant.name for variant in Study(sweeps).variants] == [
@@ -131,4 +136,5 @@ def test_runs_merge_and_mistakes_are_named(ssd, swept):
     assert "needs a sweep" in ssd("report", status=2).err
     assert "is not the folder of a sweep" in ssd("report", "nowhere", status=2).err
     assert "another report's folder" in ssd("report", "a", "b", "out=a", status=2).err
+    assert "is settled by the sweep" in ssd("promote", swept, "seed=0,1,2", status=2).err
     assert "top should be" in ssd("promote", swept, "top=0", status=2).err

@@ -6,7 +6,7 @@ import torch
 
 from ssd_lightning.cli.main import run
 from ssd_lightning.model import Backbone
-from tests.helpers import TINY, metrics, table
+from tests.helpers import TINY, metrics, table, voc_object, write_image, write_voc
 
 WHOLE = (*TINY, "trainer.limit_val_batches=1.0")
 
@@ -102,6 +102,7 @@ def test_a_strangers_checkpoint_runs_no_code(ssd, trained, target):
     "hidden",
     [
         {"threshold": [[{"_target_": "os.mkdir", "path": "ran"}]]},
+        {"threshold": {"_target_": "ssd_lightning.data.Catalog", "root": "ran", "download": True}},
         {"a": {"b": {"_target_": "os.mkdir", "path": "ran"}}, "a.b": {"_target_": "ssd_lightning.model.NMS"}},
     ],
 )
@@ -112,6 +113,21 @@ def test_a_target_cannot_hide_in_a_checkpoint(ssd, trained, hidden):
     for command, *more in (["eval"], ["train"], ["export"], ["predict", f"source={trained[0]}"]):
         assert "trust=true" in ssd(command, "checkpoint=stranger.ckpt", *more, status=2).err
     assert not Path("ran").exists()
+
+
+def test_the_held_out_images_stay_the_same_when_the_data_set_grows(ssd):
+    def add(numbers):
+        write_voc(Path("voc"), {f"{n:02}": voc_object((1, 1, 9 + n, 50)) for n in numbers})
+        for n in numbers:
+            write_image(Path(f"voc/JPEGImages/{n:02}.jpg"), (60 + n, 80))
+
+    add(range(1, 21))
+    ssd("train", *WHOLE, "data.root=voc", "out=run")
+    add([0, 30, 31])
+    ssd("eval", "checkpoint=run", "out=o")
+    assert metrics("o").items() <= metrics("run").items()
+    assert "19 train, 4 val" in ssd("train", "checkpoint=run", "dry_run=true").out
+    assert "was trained on" in ssd("eval", "checkpoint=run", "data.holdout=0.5", status=2).err
 
 
 def test_a_users_own_class_needs_trust(ssd):
