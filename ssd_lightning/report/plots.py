@@ -98,14 +98,15 @@ def _costs(study: Study) -> Iterator[tuple[str, Plot]]:
         "Parameters": lambda variant: variant.metrics.get("parameters"),
         "Latency, ms": lambda variant: variant.latency,
     }
+    named = (*study.scored[:1], study.cheapest)
     for title, cost in costs.items():
         variants = [variant for variant in study.scored if cost(variant)]
         if len(set(x := [cost(variant) or 0 for variant in variants])) > 1:
             margins = [variant.margin if np.isfinite(variant.margin or 0) else None for variant in variants]
             bars = {"error_y": {"array": margins, "color": "#d0d7de", "width": 0, "visible": len(variants) <= 30}}
-            labels = [f"#{variant.number}" if variant in featured(study) else "" for variant in variants]
+            labels = [f"#{variant.number}" if len(variants) <= 6 or variant in named else "" for variant in variants]
             trace = _points(variants, x, mode="markers+text", text=labels, textposition="middle right", **bars)
-            axis = {"type": "log" if max(x) > 10 * min(x) else "linear"}
+            axis = {"type": "log", "dtick": "D2"} if max(x) > 10 * min(x) else {}
             yield title, chart([trace | {"cliponaxis": False}], title, study.monitor, xaxis=axis)
 
 
@@ -127,7 +128,7 @@ def _learning(study: Study) -> Iterator[tuple[str, Plot]]:
                 epochs, values = zip(*rows, strict=True)
                 traces.append(_line(variant, colours.get(variant), epochs, values, mode))
         if traces:
-            yield name, chart(traces, "Epoch", name, xaxis={"tickformat": ",d", "nticks": 8}, **LEGEND)
+            yield name, chart(traces, "Epoch", name, xaxis={"dtick": 1} if len(traces[-1]["x"]) < 8 else {}, **LEGEND)
 
 
 def _precision(variants: Sequence[Variant]) -> Plot:

@@ -34,6 +34,7 @@ def _verdict(study: Study) -> Iterator[str]:
             return
         worse = len(others) - len(tied)
         rest = f" The other {'one is' if worse == 1 else f'{worse} are'} worse by more than the noise." * bool(worse)
+        rest = rest or " That takes more validation images or seeds, or fewer variants."
         yield f"{_listed(tied) if worse or len(tied) == 1 else 'The others'} cannot be told from it.{rest}"
         if cheapest:
             figures = cheapest.metrics

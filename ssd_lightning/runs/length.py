@@ -4,7 +4,7 @@ import math
 
 from ssd_lightning.runs.config import Config
 
-_FEWEST, _MOST, _VALIDATIONS = 8, 60, 12
+_FEWEST, _MOST, _VALIDATIONS = 8, 130, 12
 
 
 def settle_length(trainer: Config, images: int) -> Config:

@@ -10,13 +10,14 @@ from tests.helpers import TINY, composed, table
 @pytest.mark.parametrize(
     ("typed", "images", "epochs", "every"),
     [
-        ((), 160, 60, 5),
+        ((), 10, 130, 10),
+        ((), 160, 71, 5),
         ((), 4511, 13, 1),
         ((), 118_000, 8, 1),
         (("trainer.max_epochs=3",), 160, 3, 1),
         (("trainer.max_steps=100000",), 160, -1, 1),
-        (("trainer.max_time='00:00:05:00'",), 160, 60, 1),
-        (("trainer.check_val_every_n_epoch=2",), 160, 60, 2),
+        (("trainer.max_time='00:00:05:00'",), 160, 71, 1),
+        (("trainer.check_val_every_n_epoch=2",), 160, 71, 2),
     ],
 )
 def test_the_length_follows_the_images_unless_it_is_typed(typed, images, epochs, every):
@@ -33,5 +34,5 @@ def test_a_run_records_the_length_that_it_chose_and_scores_its_last_epoch(ssd):
         "trainer.limit_train_batches=1",
         "out=o",
     )
-    assert yaml.safe_load(Path("o/config.yaml").read_text())["trainer"]["max_epochs"] == 60
-    assert [row["epoch"] for row in table("o/history.csv") if row["val/loss"]] == ["25", "50", "60"]
+    assert yaml.safe_load(Path("o/config.yaml").read_text())["trainer"]["max_epochs"] == 65
+    assert [row["epoch"] for row in table("o/history.csv") if row["val/loss"]] == ["25", "50", "65"]
