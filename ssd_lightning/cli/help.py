@@ -120,7 +120,7 @@ usage: ssd predict source=PATH [KEY=VALUE ...]
                        or a name: voc (the default), ssd300_coco, ssdlite320_coco
   nms.score=0.01       For detections that will be scored; the default suits viewing
   out=DIR              Gets annotated/ and detections.json, in COCO's results form
-  Other keys           nms.iou nms.top nms.candidates device trust
+  Other keys           nms.iou nms.top nms.candidates device bfloat16 trust
 """,
     "export": """\
 usage: ssd export [KEY=VALUE ...]

@@ -29,6 +29,7 @@ def _predict(
     out: Path | None = None,
     device: str | None = None,
     trust: bool = False,
+    bfloat16: bool = True,
     nms: dict[str, Any] | None = None,
 ) -> int:
     if source is None or not (source := Path(os.path.abspath(source.expanduser()))).exists():  # noqa: PTH100
@@ -51,7 +52,7 @@ def _predict(
     if any(copies in path.resolve().parents for path in files):
         raise UserError(f"The annotated copies in {copies} would replace source={source}: choose another out.")
     began = time.time()
-    detector = Detector(checkpoint, device, trust, **nms or {})
+    detector = Detector(checkpoint, device, trust, bfloat16, **nms or {})
 
     start = time.perf_counter()
     with (

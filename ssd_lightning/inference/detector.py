@@ -13,7 +13,8 @@ import torch
 from ssd_lightning.data.images import Source, as_pixels
 from ssd_lightning.data.resize import resize
 from ssd_lightning.errors import UserError
-from ssd_lightning.inference.exported import Exported, InRuntime, open_detector
+from ssd_lightning.inference.compiled import Compiled
+from ssd_lightning.inference.exported import Exported, open_detector
 from ssd_lightning.model import NMS
 from ssd_lightning.pretrained import SHIPPED, locate
 from ssd_lightning.runs.checkpoint import Checkpoint
@@ -22,7 +23,7 @@ from ssd_lightning.settings import pair
 from ssd_lightning.structures import Detections
 from ssd_lightning.training.hardware import best_accelerator, best_precision
 
-Runtime = Callable[[np.ndarray, NMS], Detections]
+Runtime = Callable[[np.ndarray], Detections]
 
 
 class Detector:
@@ -30,6 +31,7 @@ class Detector:
     checkpoint: A run's folder, a `.ckpt` or `.onnx` file, torchvision's weights, or a pretrained detector's name.
     device: Unset: a GPU if there is one.
     trust: Let the checkpoint build classes that are not ours.
+    bfloat16: Compute in it where the hardware can, as training does. Boxes and NMS are float32 either way.
     nms: `iou`, `score`, `candidates` and `top`, in place of the checkpoint's. Its `score` suits viewing.
 
     Attributes:
@@ -37,7 +39,12 @@ class Detector:
     """
 
     def __init__(
-        self, checkpoint: str | Path = SHIPPED, device: str | None = None, trust: bool = False, **nms: Any
+        self,
+        checkpoint: str | Path = SHIPPED,
+        device: str | None = None,
+        trust: bool = False,
+        bfloat16: bool = True,
+        **nms: Any,
     ) -> None:
         card = open_detector(locate(checkpoint), trust)
         self.categories, self.size = card.categories, pair(card.config["data"]["size"])
@@ -45,7 +52,7 @@ class Detector:
         where = _device(device or ("cpu" if isinstance(card, Exported) else best_accelerator()))
         if isinstance(card, Exported) and where.type != "cpu":
             raise UserError(f"An ONNX file runs on the CPU here: for device={device}, name its checkpoint.")
-        self.runtime: Runtime = card.runtime if isinstance(card, Exported) else _quickest(card, where, self.nms)
+        self.runtime = _quickest(card, self.nms, where, bfloat16 and best_precision(where.type) == "bf16-mixed")
         self.batch_size = 1 if where.type == "cpu" else 16
 
     @overload
@@ -68,7 +75,7 @@ class Detector:
             yield from self._batch(batch)
 
     def _batch(self, images: Sequence[np.ndarray]) -> list[Detections]:
-        found = self.runtime(np.stack([resize(image, self.size) for image in images]), self.nms)
+        found = self.runtime(np.stack([resize(image, self.size) for image in images]))
         found = replace(
             found.scaled(torch.tensor([image.shape[1::-1] for image in images])), classes=tuple(self.categories)
         )
@@ -83,17 +90,19 @@ def _device(name: str) -> torch.device:
         raise UserError(f"device={name} is not available here: use cpu, or leave it unset.") from None
 
 
-def _quickest(checkpoint: Checkpoint, device: torch.device, nms: NMS) -> Runtime:
-    """On a CPU that is ONNX Runtime, but for a transformer where torch has bfloat16 to compute it in."""
+def _quickest(card: Checkpoint | Exported, nms: NMS, device: torch.device, half: bool) -> Runtime:
+    """On a CPU that is OpenVINO. A transformer in bfloat16 gains too little there to repay its export."""
+    size = pair(card.config["data"]["size"])
+    if isinstance(card, Exported):
+        return Compiled(card.runtime.model, nms, size, half)
     from ssd_lightning.inference.network import InTorch, Network
 
-    network = Network(checkpoint)
-    transformer = getattr(network.backbone.body, "transformer", False)
-    if device.type == "cpu" and not (transformer and best_precision("cpu") == "bf16-mixed"):
+    network = Network(card)
+    if device.type == "cpu" and not (half and getattr(network.backbone.body, "transformer", False)):
         from ssd_lightning.inference.export import to_onnx
 
         try:
-            return InRuntime(to_onnx(network, checkpoint, nms))
-        except UserError as error:
+            return Compiled(to_onnx(network, card, nms), nms, size, half)
+        except (UserError, RuntimeError) as error:
             warnings.warn(f"It runs in torch, which is slower. {error}", stacklevel=3)
-    return InTorch(network, device)
+    return InTorch(network, nms, device, half)

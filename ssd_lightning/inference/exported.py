@@ -1,4 +1,4 @@
-"""An exported detector in ONNX Runtime."""
+"""An exported detector in ONNX Runtime, in float32: as it is checked and scored."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -23,7 +23,7 @@ class InRuntime:
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
-        options.add_session_config_entry("session.force_spinning_stop", "1")  # decoding and encoding need the cores
+        self.model = model
         self.session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
         self._names = [output.name for output in self.session.get_outputs()]
 

@@ -8,7 +8,7 @@ from ssd_lightning.model import NMS
 from ssd_lightning.runs.checkpoint import Checkpoint
 from ssd_lightning.runs.network import head_of
 from ssd_lightning.structures import Detections
-from ssd_lightning.training.hardware import best_memory_format, best_precision, keep_freed_memory
+from ssd_lightning.training.hardware import best_memory_format, keep_freed_memory
 from ssd_lightning.training.randomness import own_stream
 
 
@@ -30,17 +30,15 @@ class Network(nn.Module):
 
 
 class InTorch:
-    """At the precision that suits the device."""
-
-    def __init__(self, network: Network, device: torch.device) -> None:
-        precision = best_precision(device.type)
-        self.device, self.half = device, precision == "bf16-mixed"
-        self.network = network.to(device, memory_format=best_memory_format(device.type, precision))  # type: ignore[call-overload]
+    def __init__(self, network: Network, nms: NMS, device: torch.device, half: bool) -> None:
+        self.nms, self.device, self.half = nms, device, half
+        layout = best_memory_format(device.type, "bf16-mixed" if half else "32-true")
+        self.network = network.to(device, memory_format=layout)  # type: ignore[call-overload]
         keep_freed_memory()
 
     @torch.no_grad()
-    def __call__(self, images: np.ndarray, nms: NMS) -> Detections:
+    def __call__(self, images: np.ndarray) -> Detections:
         with torch.autocast(self.device.type, torch.bfloat16, self.half):
             boxes, scores = self.network(torch.from_numpy(images).to(self.device))
-        found = nms(boxes, scores)
+        found = self.nms(boxes, scores)
         return Detections(*(column.cpu() for column in (found.boxes, found.scores, found.labels, found.image)))

@@ -135,12 +135,12 @@ class _TimmMaps(nn.Module):
         return [torch.cat(maps) for maps in zip(*parts, strict=True)]
 
     def _maps(self, images: Tensor) -> list[Tensor]:
-        if images.shape[2:] != self.size:
+        if tuple(map(int, images.shape[2:])) != self.size:
             images = F.interpolate(images, self.size, mode="bilinear")
-        by_size: dict[torch.Size, list[Tensor]] = {}
+        by_size: dict[tuple[int, ...], list[Tensor]] = {}
         for map_ in self.model(images):
             map_ = map_.permute(0, 3, 1, 2) if self.channels_last else map_
-            by_size.setdefault(map_.shape[2:], []).append(map_)
+            by_size.setdefault(tuple(map(int, map_.shape[2:])), []).append(map_)
         return [torch.cat(maps, dim=1) if len(maps) > 1 else maps[0] for maps in by_size.values()]
 
 

@@ -33,7 +33,9 @@ def photo():
 
 def test_predicted_and_exported_detections_score_as_the_run_does(ssd, trained):
     data = generated_set()
-    said = ssd("predict", f"checkpoint={trained}", f"source={data}", "nms.score=0.01", "out=found").out
+    said = ssd(
+        "predict", f"checkpoint={trained}", f"source={data}", "nms.score=0.01", "bfloat16=false", "out=found"
+    ).out
     assert said.endswith("frames a second\n")
     assert len(list(Path("found/annotated/JPEGImages").iterdir())) == metrics("found")["frames"] == 320
     ssd("eval", "detections=found/detections.json", f"data.root={data}", "out=json")
@@ -41,6 +43,12 @@ def test_predicted_and_exported_detections_score_as_the_run_does(ssd, trained):
     assert metrics(trained)["val/voc07_map"] > 0.02
     for name in ("val/voc07_map", "val/map", "val/mar_100"):
         assert [metrics(out)[name] for out in ("json", "onnx")] == pytest.approx([metrics(trained)[name]] * 2, abs=1e-3)
+
+
+def test_in_bfloat16_the_detections_differ_only_by_rounding(trained, detector, photo):
+    exact, found = Detector(trained / "onnx/detector.onnx", bfloat16=False, score=0.05)(photo)[:3], detector(photo)
+    assert torch.cdist(exact.boxes, found.boxes).amin(dim=1).max() < 2
+    torch.testing.assert_close(found.scores[:3], exact.scores, atol=0.01, rtol=0)
 
 
 def test_results_have_the_users_category_ids_and_are_read_back_by_file_name(ssd, trained, photo):
@@ -208,8 +216,8 @@ def test_the_shipped_detector_scores_the_same_exported(ssd, voc_mini):
     assert scores[0] > 0.75
 
 
-def test_python_needs_neither_hydra_nor_lightning(trained, photo):
+def test_python_loads_no_hydra_lightning_or_telemetry(trained, photo):
     code = f"import sys, ssd_lightning as s; s.Detector({str(trained)!r})({str(photo)!r}); print(*sys.modules)"
-    assert not {"hydra", "pytorch_lightning"} & set(
+    assert not {"hydra", "pytorch_lightning", "openvino_telemetry", "openvino.tools.ovc"} & set(
         subprocess.check_output([sys.executable, "-c", code], text=True).split()
     )

@@ -58,7 +58,7 @@ def test_the_presets_have_their_layers(saved):
 
 def test_a_detector_from_their_file_finds_what_their_model_does(saved, pair):
     theirs, images = saved[0], pair[3]
-    found, [expected] = Detector(saved[1], score=theirs.score_thresh)(images[0]), theirs(images[:1])
+    found, [expected] = Detector(saved[1], bfloat16=False, score=theirs.score_thresh)(images[0]), theirs(images[:1])
     torch.testing.assert_close(found.scores[:20], expected["scores"][:20], atol=1e-3, rtol=0)
     assert torch.cdist(found.boxes[:20], expected["boxes"]).amin(dim=1).max() < 0.5
 
