@@ -123,7 +123,7 @@ def match_and_loss(matcher):
 
 
 def crowded(folder):
-    for matcher in ("SSDMatcher", "ATSSMatcher", "TaskAlignedMatcher"):
+    for matcher in ("SSDMatcher", "TaskAlignedMatcher"):
         seconds, gigabytes = apart(match_and_loss, matcher)
         print_row(
             f"{matcher} and loss: 32 images of 1,000 objects, 24,564 boxes", f"{seconds:.1f} s", f"{gigabytes:.2f} GB"

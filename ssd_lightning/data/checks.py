@@ -15,6 +15,8 @@ from ssd_lightning.data.probe import probe
 from ssd_lightning.data.records import Records
 from ssd_lightning.errors import UserError, listing
 
+UNREADABLE = "Unreadable images left out"
+
 
 class Problems:
     """What was wrong with a data set, and was repaired or left out: for each kind, the file of each case."""
@@ -69,7 +71,7 @@ def checked_images(records: Records, place: Any, need_images: bool, problems: Pr
     broken = [*map(os.fsdecode, records.files[~missing & ~readable])]
     if broken and not readable.any():
         raise UserError(f"{Path(broken[0])} cannot be read as an image, nor can any of its split: replace them.")
-    problems.name("Unreadable images left out", broken)
+    problems.name(UNREADABLE, broken)
     return records.of_images(readable)
 
 

@@ -11,14 +11,15 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import xxhash
 
 from ssd_lightning import limits
 from ssd_lightning.data.classes import tidy
-from ssd_lightning.data.index import Arrays, remembered
+from ssd_lightning.data.index import Arrays, content_of, remembered
 from ssd_lightning.data.layout import WHOLE_SET, split_of
 from ssd_lightning.data.records import Records, Scoring, as_number, as_sizes, is_set, text_column
 from ssd_lightning.errors import UserError, listing
-from ssd_lightning.files import file_digest, read_json
+from ssd_lightning.files import read_json
 
 _OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_", "panoptic_", "stuff_")
 _AT_ONCE = 20_000  # annotations: only so many are Python objects at a time
@@ -80,7 +81,9 @@ class COCOReader:
             raise UserError(f"There are rival annotation files ({listing(paths)}): choose with data.annotations.")
         if (path := Path(paths[0])).stat().st_size > limits.JSON_BYTES:
             raise UserError(f"{path} is past the limit of {limits.JSON_BYTES // 10**9} GB for a JSON file: divide it.")
-        arrays: Any = remembered(path, file_digest(path), lambda: _parsed(path))
+        with path.open("rb") as file:
+            content = content_of(*map(xxhash.xxh3_128_digest, iter(lambda: file.read(2**22), b"")))
+        arrays: Any = remembered(path, content, lambda: _parsed(path))
         self.unread.pop(paths[0], None)
         numbers, classes = arrays.pop("numbers").tolist(), arrays["classes"].tolist()
         records = Records(**arrays | {"classes": classes})

@@ -5,11 +5,12 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
+
+import numpy as np
 
 from ssd_lightning.data.images import IMAGE_SUFFIXES
 from ssd_lightning.data.layout import folder_of, split_of
@@ -32,16 +33,16 @@ class ImageFinder:
 
     def __init__(self, root: Path, images: Sequence[str]) -> None:
         is_mask = cache(lambda folder: _MASKS.match(Path(folder).name))
-        self.images = [path for path in images if not is_mask(folder_of(path))]
+        self._images = [path for path in images if not is_mask(folder_of(path))]
         self._by_stem: dict[str, tuple[str, ...]] = {}
-        for path in self.images:
+        for path in self._images:
             name = stem(path)
             self._by_stem[name] = (*self._by_stem.get(name, ()), path)
         self._split = cache(lambda path: re.sub(r"\d", "", split_of(path, root) or ""))
         self._nearness = cache(self._measure)
 
-    def found(self, records: Records, own_names: bool) -> Records:
-        """With the images' paths in place of the stated names."""
+    def paths(self, records: Records, own_names: bool) -> np.ndarray:
+        """A column of the images' paths, empty where one is missing."""
         decode = cache(os.fsdecode)
         labels = [
             _Label(folder_of(decode(source)), os.fsdecode(name), os.fsdecode(file))
@@ -53,7 +54,7 @@ class ImageFinder:
         ]
         picks = self._settled(labels, [*map(self._nearest, labels)])
         picks = self._with_their_neighbours(labels, self._in_their_split(labels, picks))
-        return replace(records, files=text_column(self._one_each(labels, picks)))
+        return text_column(self._one_each(labels, picks))
 
     def _nearest(self, label: _Label) -> Sequence[str]:
         names = (label.own_name, label.stated) if label.own_name else (label.stated,)
@@ -95,7 +96,7 @@ class ImageFinder:
 
     def _with_their_neighbours(self, labels: list[_Label], picks: list[str]) -> list[str]:
         """Where names repeat, a stray among the images of other labels' folder is a namesake of a missing image."""
-        if len(self._by_stem) == len(self.images):
+        if len(self._by_stem) == len(self._images):
             return picks
         groups = [
             (label.home, "" if label.own_name else folder_of("/" + label.stated.replace("\\", "/"))) for label in labels

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from ssd_lightning.files import atomically, cache_folder, digest, file_digest
 
@@ -21,6 +22,15 @@ def remembered(place: Any, content: str, read: Callable[[], Arrays]) -> Arrays:
         held = read()
         keep(place, held | {"content": np.array(content)})
     return held
+
+
+def content_of(*parts: Any) -> str:
+    """A digest of some bytes or arrays."""
+    total = xxhash.xxh3_128()
+    for part in parts:
+        total.update(part)
+        total.update(b"\0")
+    return total.hexdigest()
 
 
 def recall(place: Any) -> Arrays:

@@ -2,13 +2,16 @@
 
 import os
 import re
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from ssd_lightning.data.checks import Problems, checked_boxes, checked_images
+from ssd_lightning.data.checks import UNREADABLE, Problems, checked_boxes, checked_images
 from ssd_lightning.data.coco import COCOReader, coco_files
 from ssd_lightning.data.finder import ImageFinder
+from ssd_lightning.data.index import content_of, remembered
 from ssd_lightning.data.layout import by_kind, folder_of
 from ssd_lightning.data.records import Records
 from ssd_lightning.data.voc import VOCReader, voc_files
@@ -26,7 +29,7 @@ class Source:
         # In COCO's own layout the images lie beside the folder of annotations.
         top = root if root.is_dir() else root.parents[root.parent.name.lower() in ("annotations", "labels")]
         files = by_kind(images or top)
-        self._finder = ImageFinder(top, files["image"])
+        self._top, self._images = top, files["image"]
         self.reader: VOCReader | COCOReader
         if labels.is_file():
             self.reader = COCOReader(labels, [str(labels)])
@@ -47,10 +50,23 @@ class Source:
 
     def read(self, split: str) -> Records:
         if split not in self._read:
-            records = self._finder.found(self.reader.read(split), self.reader.own_names)
+            records = self._found(self.reader.read(split), split)
             records = checked_images(records, (self.root, split, "images"), self.need_images, self.problems)
             self._read[split] = checked_boxes(records, self.problems)
         return self._read[split]
+
+    def _found(self, records: Records, split: str) -> Records:
+        """With the images' paths in place of the stated names."""
+        names = (column.tobytes() for column in (records.sources, records.ids, records.files))
+        content = content_of(os.fsencode("\0".join(self._images)), *names)
+        found = remembered(
+            (self.root, split, "paths"), content, lambda: {"files": self._finder.paths(records, self.reader.own_names)}
+        )
+        return replace(records, files=found["files"])
+
+    @cached_property
+    def _finder(self) -> ImageFinder:
+        return ImageFinder(self._top, self._images)
 
     def unused_labels(self) -> list[str]:
         """The names of the label files that have not been read."""
@@ -58,10 +74,11 @@ class Source:
 
     def note_unlabelled(self) -> None:
         """Once all the labels are read: the images that no labels speak of, in the folders of those that some do."""
-        used = set(map(os.fsdecode, np.concatenate([records.files for records in self._read.values()]).tolist()))
-        used |= set(self.problems.found.get("Unreadable images left out", ()))
-        folders = {folder_of(path) for path in used}
-        bare = [path for path in self._finder.images if path not in used and folder_of(path) in folders]
+        files = np.concatenate([records.files for records in self._read.values()])
+        used = set(os.fsdecode(b"\0".join(files.tolist())).split("\0"))
+        if bare := [path for path in self._images if path not in used]:
+            folders, broken = set(map(folder_of, used)), self.problems.found.get(UNREADABLE, {})
+            bare = [path for path in bare if folder_of(path) in folders and path not in broken]
         self.problems.name("Images left out, because they have no labels", bare)
 
     def matching(self, name: str) -> list[str]:

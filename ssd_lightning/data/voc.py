@@ -1,6 +1,5 @@
 """PASCAL VOC: an XML file for each image, and perhaps a list for each split."""
 
-import hashlib
 import os
 import re
 from collections import defaultdict
@@ -14,7 +13,7 @@ from ssd_lightning import limits
 from ssd_lightning.data.checks import Problems
 from ssd_lightning.data.classes import tidy
 from ssd_lightning.data.finder import stem
-from ssd_lightning.data.index import Arrays, remembered
+from ssd_lightning.data.index import Arrays, content_of, remembered
 from ssd_lightning.data.layout import WHOLE_SET, folder_of, split_named, split_of
 from ssd_lightning.data.records import Records, Scoring, as_sizes, is_set, text_column
 from ssd_lightning.errors import UserError
@@ -60,10 +59,9 @@ class VOCReader:
         paths = [
             path for files, listed in self._parts[split] for path in (self._listed(listed, files) if listed else files)
         ]
-        contents, total = [_content(path) for path in paths], hashlib.sha256(os.fsencode("\0".join(paths)))
-        for content in contents:
-            total.update(content + b"\0")
-        arrays: Any = remembered((self._root, split), total.hexdigest(), lambda: _parsed(paths, contents))
+        contents = [_content(path) for path in paths]
+        content = content_of(os.fsencode("\0".join(paths)), *contents)
+        arrays: Any = remembered((self._root, split), content, lambda: _parsed(paths, contents))
         for path in paths:
             self.unread.pop(path, None)
         records = Records(**arrays | {"classes": arrays["classes"].tolist()})

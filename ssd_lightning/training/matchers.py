@@ -36,19 +36,22 @@ class SSDMatcher:
             )
 
     def __call__(self, anchors: DefaultBoxes, targets: Targets, predictions: Predictions | None = None) -> Match:
-        wishes, choices = [], min(targets.most, len(anchors)) if self.second_choice else 1
+        objects, choices = len(targets.labels), min(targets.most, len(anchors)) if self.second_choice else 1
+        # A spare last object and a spare last box, which it and those who get none wish for.
+        wishes = targets.labels.new_full((objects + 1, choices + 1), len(anchors), dtype=torch.int32)
+        liking = targets.labels.new_empty(objects)
 
         def claim(rows: slice) -> Tensor:
             overlap = iou(targets.boxes[rows, None], anchors.boxes)
-            wishes.append(_wishes(targets.boxes[rows], overlap, anchors, choices))
+            ranks, best = _wishes(targets.boxes[rows], overlap, anchors, choices)
+            wishes[rows, :choices], liking[rows] = best.where(ranks > _NEVER, len(anchors)), ranks[:, 0]
             return overlap
 
         overlap, index = strongest_claims(claim, anchors, targets)
         match = Match(targets, index.where(overlap > self.threshold, -1))
         match.ignored = None if self.ignore_above is None else overlap > self.ignore_above
-        if wishes:
-            liking, boxes = map(torch.cat, zip(*wishes, strict=True))
-            forced = _one_to_one(liking, boxes, targets, len(anchors))
+        if objects:
+            forced = _one_to_one(liking, wishes, targets, len(anchors))
             match.forced = (forced >= 0) & (forced != match.index)
             match.index = forced.where(match.forced, match.index)
         return match
@@ -123,18 +126,17 @@ class TaskAlignedMatcher:
 def _one_to_one(liking: Tensor, wishes: Tensor, targets: Targets, boxes: int) -> Tensor:
     """[B, A], the object that each box is forced on. In order of their best IoU, objects take their best free box.
 
-    `wishes` are each object's best boxes and `liking` how good they are. Turn n serves the nth object of every image.
+    `wishes` are each object's best boxes and `liking` how good its first is. Turn n serves the nth object of every image.
     """
-    objects, device = len(wishes), wishes.device
-    order = liking[:, 0].argsort(descending=True, stable=True)
+    objects, device = len(liking), wishes.device
+    order = liking.argsort(descending=True, stable=True)
     order = order[targets.image[order].argsort(stable=True)]
     turn = torch.arange(objects, device=device) - torch.searchsorted(targets.image, targets.image)
-    # A spare last object fills the turns of emptier images, and a spare last box takes those who get none.
+    # The spare object fills the turns of emptier images.
     queue = torch.full((targets.most, len(targets)), objects, device=device).index_put_((turn, targets.image), order)
-    wishes = F.pad(wishes.where(liking > _NEVER, boxes), (0, 1, 0, 1), value=boxes)
     forced = torch.full((len(targets), boxes + 1), -1, device=device)
     for served, rows in enumerate(queue):
-        wished = wishes[rows, : served + 1]
+        wished = wishes[rows, : served + 1].long()
         free, first = (forced.gather(1, wished) < 0).max(dim=1, keepdim=True)
         forced.scatter_(1, wished.gather(1, first).where(free, boxes), rows[:, None])
     return forced[:, :boxes]
