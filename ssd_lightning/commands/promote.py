@@ -12,8 +12,8 @@ from ssd_lightning.sweep.jobs import Job
 
 # Gentle, because the head is trained already; on images, because the backbone is.
 SETTINGS = (
-    *("backbone.frozen=false", "augment=ssd", "optimizer.lr=0.0005", "optimizer.backbone_rate=0.03"),
-    *("trainer.max_epochs=5", "data.fraction=1.0"),
+    *("backbone.frozen=false", "optimizer.lr=0.0003", "optimizer.backbone_rate=0.01"),
+    *("augment=ssd", "augment.geometry.zoom_out.limit=1.5", "trainer.max_epochs=5", "data.fraction=1.0"),
 )
 _SETTLED = ("seed", "data", "data.root", "data.train", "data.val", "data.holdout", "data.seed", "checkpoint")
 
@@ -37,8 +37,10 @@ class Promote(Train):
         """Those of the whole sweep, but for its checkpoints."""
         for key in (key for text in typed if (key := text.lstrip("+").partition("=")[0]) in _SETTLED):
             raise UserError(f"{key} is settled by the sweep that is promoted: change it in that sweep.")
-        frozen = any(text.lstrip("+").lower() == "backbone.frozen=true" for text in typed)
-        return [*(text for text in SETTINGS if not (frozen and "backbone" in text)), *typed]
+        given = [text.lstrip("+").lower() for text in typed]
+        unread = ["backbone"] * ("backbone.frozen=true" in given)
+        unread += ["augment"] * any(text.startswith("augment=") for text in given)
+        return [*(text for text in SETTINGS if not any(word in text for word in unread)), *typed]
 
     def complete(self, config: Config, typed: Collection[str]) -> Config:
         parent = self.parents[config["checkpoint"]][1].config

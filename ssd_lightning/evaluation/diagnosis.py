@@ -6,12 +6,10 @@ from typing import TypedDict
 import numpy as np
 
 from ssd_lightning.evaluation.coco import match_coco
-from ssd_lightning.evaluation.precision import Outcome, Ranking
+from ssd_lightning.evaluation.precision import AXIS, FAULTS, Outcome, Ranking
 from ssd_lightning.evaluation.voc import LEAST_IOU, best_objects, match_voc
 from ssd_lightning.structures import Detections, Targets
 
-FAULTS = ("duplicate", "class", "localisation", "background")
-AXIS = np.arange(51) / 50  # the recalls of the precision curves, and the thresholds of the F1 curve
 _NEAR = 0.1  # the IoU below which a detection has nothing to do with an object
 
 

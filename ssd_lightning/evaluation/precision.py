@@ -10,6 +10,8 @@ from scipy.sparse import csr_array
 from ssd_lightning.structures import Detections, Targets
 
 Rule = Literal["11-point", "101-point", "area", "recall"]
+FAULTS = ("duplicate", "class", "localisation", "background")
+AXIS = np.arange(51) / 50  # the recalls of the precision curves, and the thresholds of the F1 curve
 # The devkit's are the exact tenths, and COCO's are as pycocotools rounds them.
 _LEVELS = {"11-point": np.arange(11) / 10, "101-point": np.linspace(0, 1, 101)}
 

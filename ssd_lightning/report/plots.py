@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ssd_lightning.evaluation.diagnosis import AXIS, FAULTS
+from ssd_lightning.evaluation.precision import AXIS, FAULTS
 from ssd_lightning.report.chart import LEGEND, Plot, chart, escaped
 from ssd_lightning.report.study import BEST, TIED, WORSE, Study
 from ssd_lightning.report.variant import Variant

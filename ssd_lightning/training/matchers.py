@@ -126,7 +126,7 @@ class TaskAlignedMatcher:
 def _one_to_one(liking: Tensor, wishes: Tensor, targets: Targets, boxes: int) -> Tensor:
     """[B, A], the object that each box is forced on. In order of their best IoU, objects take their best free box.
 
-    `wishes` are each object's best boxes and `liking` how good its first is. Turn n serves the nth object of every image.
+    `wishes` are each object's best boxes, and `liking` rates its first. Turn n serves the nth object of every image.
     """
     objects, device = len(liking), wishes.device
     order = liking.argsort(descending=True, stable=True)
