@@ -83,7 +83,7 @@ def to_onnx(network: Network, card: Card, nms: NMS) -> bytes:
 
 
 def _traced(network: Network) -> onnx.ModelProto:
-    """By tracing, which takes a tenth of the time of torch's newer exporter."""
+    """By tracing, which is quick enough to do whenever a detector is loaded."""
     network, file = copy.deepcopy(network), io.BytesIO()
     network.head.anchors = _Constants(network.head.anchors)
     names = ["images"], ["all_boxes", "all_scores"]
