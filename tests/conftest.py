@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 import tarfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,6 +26,14 @@ def _no_account_and_a_cache_of_our_own(tmp_path_factory):
         for name, value in (own | {"WANDB_ERROR_REPORTING": "false", "COLUMNS": 160}).items():
             patch.setenv(name, str(value))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_shared_wandb_service():
+    """A command's workers start before it uses W&B itself. In a later test they would inherit its service."""
+    yield
+    if "WANDB_SERVICE" in os.environ:
+        sys.modules["wandb"].teardown()
 
 
 @pytest.fixture(scope="session")
