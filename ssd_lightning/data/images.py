@@ -64,6 +64,13 @@ def read_image(path: Path) -> np.ndarray:
     return image
 
 
+def read_thumbnail(path: Path, side: int) -> Image.Image:
+    """At most `side` pixels wide and high."""
+    image = Image.fromarray(read_image(path))
+    image.thumbnail((side, side))
+    return image
+
+
 def as_pixels(source: Source) -> np.ndarray:
     """[height, width, 3]. An array has its channels last and a tensor first; floats run from 0 to 1."""
     if isinstance(source, str | Path):

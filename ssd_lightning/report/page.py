@@ -21,7 +21,8 @@ _MOST_DETAILED = 24  # variants in the tables by class and by shape
 
 def write_report(study: Study, out: Path) -> Summary:
     table, words, sections = rows(study), conclusion(study), plots(study)
-    detailed = [v for v in study.scored if v.evidence and (v.number <= _MOST_DETAILED or v in featured(study))]
+    shown = [variant for variant in featured(study) if variant.evidence]
+    detailed = [v for v in study.scored if v.evidence and (v.number <= _MOST_DETAILED or v in shown)]
     page = render(
         "report.html",
         title=" + ".join(folder.name for folder in study.folders),
@@ -32,7 +33,7 @@ def write_report(study: Study, out: Path) -> Summary:
         classes=_classes(detailed),
         detailed=detailed,
         origins={variant: _origins(variant) for variant in detailed},
-        gallery=_gallery([variant for variant in featured(study) if variant.evidence]),
+        gallery=_gallery(shown),
         colours=KIND_COLOURS | {"object": "#fff", "ignored": "#bbb"},
         number=number,
         mean=lambda variant, key: fmean(each["diagnosis"][key] for each in variant.evidence),

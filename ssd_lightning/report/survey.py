@@ -8,10 +8,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from ssd_lightning.data import Catalog
-from ssd_lightning.data.images import read_image
+from ssd_lightning.data.images import read_thumbnail
 from ssd_lightning.data.records import Records
 from ssd_lightning.pages import render
 from ssd_lightning.pictures.colours import colour
@@ -115,8 +114,7 @@ def _samples(records: Records) -> Iterator[dict[str, Any]]:
     for place in list(dict.fromkeys([*places, *rng.permutation(len(records))[:_SAMPLES]]))[:_SAMPLES]:
         record, jpeg = records[int(place)], io.BytesIO()
         assert record.image and record.size
-        image = Image.fromarray(read_image(record.image))
-        image.thumbnail((_SIDE, _SIDE))
+        image = read_thumbnail(record.image, _SIDE)
         image.save(jpeg, "JPEG", quality=80)
         corners, ignored = (
             (record.boxes * image.width / record.size[0]).round(1).tolist(),

@@ -14,7 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from ssd_lightning.data import Record
-from ssd_lightning.data.images import read_image
+from ssd_lightning.data.images import read_thumbnail
 from ssd_lightning.evaluation.bootstrap import resamples, rescored
 from ssd_lightning.evaluation.diagnosis import Diagnosis, diagnose
 from ssd_lightning.files import replacing, write_text
@@ -116,8 +116,7 @@ class Witness:
         shown, labelled = [], self.targets.learnable().image.unique().tolist()
         for place in labelled[:: max(1, len(labelled) // _EXAMPLES)][:_EXAMPLES]:
             if path := self.records[int(self.targets.ids[place])].image:
-                image = Image.fromarray(read_image(path))
-                image.thumbnail((_SIDE, _SIDE))
+                image = read_thumbnail(path, _SIDE)
                 shown.append((place, image, image.width / int(self.targets.sizes[place, 0])))
         return shown
 

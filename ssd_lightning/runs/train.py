@@ -28,7 +28,8 @@ def train_group(group: Group, cluster: ClusterEnvironment | None = None) -> None
     """Trains, or resumes, and then scores every run's best weights under its own NMS settings."""
     configs = [runs[0].config for runs in group.trainings]
     data = assemble.training_data(configs[0])
-    fingerprint = with_start(data.catalog.fingerprint("train", "val"), configs[0])
+    of_data = data.catalog.fingerprint("train", "val")
+    fingerprint = with_start(of_data, configs[0])
     if any(
         identity(config, fingerprint) != runs[0].identity for config, runs in zip(configs, group.trainings, strict=True)
     ):
@@ -38,7 +39,7 @@ def train_group(group: Group, cluster: ClusterEnvironment | None = None) -> None
     callbacks = [recorder, ProgressFile(group.progress, recorder.standing)]
     trainer = assemble.trainer(configs[0], callbacks, [AtomicCheckpointIO()], cluster, default_root_dir=group.folder)
     for run in group.waiting(group.runs) if trainer.is_global_zero else []:
-        run.write_environment(environment() | {"data": data.catalog.fingerprint("train", "val")[:12]})
+        run.write_environment(environment() | {"data": of_data[:12]})
     if group.trained.exists():
         recorder.load(group.last)
     else:
