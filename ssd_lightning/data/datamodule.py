@@ -132,6 +132,13 @@ class DetectionDataModule(pl.LightningDataModule):
             raise UserError(f"The model lacks classes of data.root ({listing(sorted(unknown))}): train it on them.")
         return EvaluationSet(records, self.classes, self.size)
 
+    def workers_for(self, device: str) -> int:
+        """Loader processes for each device of this type."""
+        if self.workers is not None:
+            return self.workers
+        spare = suggested_max_num_workers(self.trainer.num_devices if self.trainer else 1)
+        return min(8, spare // 4 if device == "cpu" else spare)  # on a CPU the model needs the cores
+
     def state_dict(self) -> dict[str, Any]:
         """A resumed Trainer starts to load before it tells the sampler the epoch, so the checkpoint says it."""
         assert self.trainer is not None
@@ -156,21 +163,14 @@ class DetectionDataModule(pl.LightningDataModule):
             if self._cache and self._cache.slots == cache.slots:
                 cache.wanted = self._cache.wanted  # so that this split does not push out the others
             self._cache = cache
-            dataset.cached = cache.maps_of(split, dataset.paths(), self._workers)
+            dataset.cached = cache.maps_of(split, dataset.paths(), self.workers_for(self._device))
 
     @property
     def _device(self) -> str:
         return self.trainer.strategy.root_device.type if self.trainer else "cpu"
 
-    @property
-    def _workers(self) -> int:
-        if self.workers is not None:
-            return self.workers
-        spare = suggested_max_num_workers(self.trainer.num_devices if self.trainer else 1)
-        return min(8, spare // 4 if self._device == "cpu" else spare)  # on a CPU the model needs the cores
-
     def _loader(self, dataset: EvaluationSet, sampler: EpochSampler | None) -> DataLoader[Any]:
-        trainer, workers = self.trainer, self._workers
+        trainer, workers = self.trainer, self.workers_for(self._device)
         return DataLoader(
             dataset,
             batch_size=max(1, self.batch_size // (trainer.world_size if trainer else 1)),

@@ -1,9 +1,10 @@
 """The anchor spec, from which the pyramid, the heads and the default boxes are all derived."""
 
+import copy
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import torch
 from pydantic import Field
@@ -148,6 +149,12 @@ class DefaultBoxes(nn.Module):
     def __len__(self) -> int:
         return len(self.usable)
 
+    def at(self, places: Tensor) -> Self:
+        """Some of the boxes, in the shape of `places`."""
+        some = copy.copy(self)
+        some._buffers = {"bits": self.bits[places], "usable": self.usable[places]}
+        return some
+
     def masked(self, values: Tensor, fill: float) -> Tensor:
         """Values for the boxes, [..., A], with `fill` for those that are not usable."""
         return values.where(self.usable, fill) if self.spec.border == "ignore" else values
@@ -155,9 +162,9 @@ class DefaultBoxes(nn.Module):
     @property
     def boxes(self) -> Tensor:
         """[A, 4]"""
-        return self.bits.view(torch.float32)[:, :4]
+        return self.bits.view(torch.float32)[..., :4]
 
     @property
     def cell(self) -> Tensor:
         """[A, 2], the width and height of each box's cell."""
-        return self.bits.view(torch.float32)[:, 4:]
+        return self.bits.view(torch.float32)[..., 4:]

@@ -32,7 +32,13 @@ class Predictions:
     def scores(self) -> Tensor:
         """[B, A, C], without gradients."""
         logits = self.logits.detach()
-        return (logits.softmax(dim=-1)[..., 1:] if self.background else logits.sigmoid()) * self.anchors.usable[:, None]
+        scores = logits.softmax(dim=-1)[..., 1:] if self.background else logits.sigmoid()
+        return scores * self.anchors.usable[..., None] if self.anchors.spec.border == "ignore" else scores
+
+    def at(self, image: Tensor, box: Tensor) -> "Predictions":
+        """Those of some default boxes in some images, with the shape of these two in place of [B, A]."""
+        logits, offsets = self.logits[image, box], self.offsets[image, box]
+        return replace(self, logits=logits, offsets=offsets, anchors=self.anchors.at(box))
 
     def detached(self) -> "Predictions":
         return replace(self, logits=self.logits.detach(), offsets=self.offsets.detach())

@@ -1,6 +1,8 @@
 """The choices of the `loss` group."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import ClassVar, Literal, NamedTuple
 
 import torch
@@ -43,13 +45,14 @@ class Loss(ABC):
 
     def box_loss(self, predictions: Predictions, match: Match, weight: Tensor) -> Tensor:
         """[B], summed over the default boxes, each by its `weight`."""
+        return self.box_weight * _summed(self._box_term, predictions, match, weight)
+
+    def _box_term(self, predictions: Predictions, match: Match) -> Tensor:
         if self.box == "giou":
-            each = 1 - generalized_iou(predictions.boxes, match.boxes)
-        else:
-            error = predictions.coder.error(predictions.offsets, match.boxes, predictions.anchors)
-            beta = 1.0 if self.box == "smooth_l1" else 0.0
-            each = F.smooth_l1_loss(error, torch.zeros_like(error), reduction="none", beta=beta).sum(dim=2)
-        return self.box_weight * (each * weight).sum(dim=1)
+            return 1 - generalized_iou(predictions.boxes, match.boxes)
+        error = predictions.coder.error(predictions.offsets, match.boxes, predictions.anchors)
+        beta = 1.0 if self.box == "smooth_l1" else 0.0
+        return F.smooth_l1_loss(error, torch.zeros_like(error), reduction="none", beta=beta).sum(dim=-1)
 
 
 @component
@@ -64,13 +67,14 @@ class MultiBoxLoss(Loss):
     background: ClassVar[bool] = True
 
     def __call__(self, predictions: Predictions, match: Match) -> LossTerms:
-        each = -predictions.logits.log_softmax(dim=2).gather(2, match.labels[..., None] + 1)[..., 0]
         positives = match.positive.sum(dim=1)
         negative = _counted(predictions, match) & ~match.positive
-        order = each.detach().where(negative, -1).argsort(dim=1, descending=True)
-        wanted = torch.arange(each.shape[1], device=each.device) < self.negatives * positives.clamp(min=1)[:, None]
-        hard = torch.zeros_like(negative).scatter_(1, order, wanted) & negative
-        classes = (each * (match.positive | hard)).sum(dim=1)
+        wanted, boxes = self.negatives * positives.clamp(min=1)[:, None], negative.shape[1]
+        most = min(boxes, math.ceil(wanted.max())) if wanted.is_cpu else boxes  # a GPU would be waited for
+        background = predictions.logits.detach().softmax(dim=2)[..., 0]
+        order = background.where(negative, 2).topk(most, dim=1, largest=False).indices
+        hard = torch.zeros_like(negative).scatter_(1, order, torch.arange(most, device=order.device) < wanted)
+        classes = _summed(_cross_entropy, predictions, match, match.positive | (hard & negative))
         return LossTerms(classes, self.box_loss(predictions, match, match.positive), positives.float())
 
 
@@ -124,6 +128,22 @@ class QualityFocalLoss(Loss):
         each = each * (predictions.logits.sigmoid() - wanted).abs().clamp(min=1e-12) ** self.beta
         classes = (each.sum(dim=2) * _counted(predictions, match)).sum(dim=1)
         return LossTerms(classes, self.box_loss(predictions, match, weight), weight.sum(dim=1))
+
+
+def _summed(term: Callable[[Predictions, Match], Tensor], found: Predictions, match: Match, weight: Tensor) -> Tensor:
+    """[B], a term's sum over the default boxes, each by its `weight`.
+
+    Few boxes have any weight. A CPU computes only those. To find them a GPU would be waited for, so it computes all.
+    """
+    if not weight.is_cpu:
+        return (term(found, match) * weight).sum(dim=1)
+    image, box = weight.nonzero(as_tuple=True)
+    each = term(found.at(image, box), match.at(image, box)) * weight[image, box]
+    return each.new_zeros(len(weight)).index_add(0, image, each)
+
+
+def _cross_entropy(predictions: Predictions, match: Match) -> Tensor:
+    return -predictions.logits.log_softmax(dim=-1).gather(-1, match.labels[..., None] + 1)[..., 0]
 
 
 def _counted(predictions: Predictions, match: Match) -> Tensor:

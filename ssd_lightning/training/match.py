@@ -40,6 +40,11 @@ class Match:
         whole[:, :2] = 0
         return torch.cat([self.targets.boxes, whole])[self.index]
 
+    def at(self, image: Tensor, box: Tensor) -> "Match":
+        """Of some default boxes in some images, as `Predictions.at` chooses them."""
+        marks = (self.ignored, self.quality, self.forced)
+        return Match(self.targets, self.index[image, box], *(mark if mark is None else mark[image, box] for mark in marks))
+
 
 @runtime_checkable
 class Matcher(Protocol):

@@ -17,13 +17,12 @@ from ssd_lightning.model import NMS, Backbone, Predictions
 from ssd_lightning.model.warp import warp
 from ssd_lightning.structures import Batch, Detections, Maps
 from ssd_lightning.training.batchnorm import SyncBatchNorm, tolerating_single_values
+from ssd_lightning.training.depthwise import quicken_depthwise
 from ssd_lightning.training.ema import EMA
 from ssd_lightning.training.hardware import best_memory_format, is_out_of_memory, keep_freed_memory
 from ssd_lightning.training.member import DIVERGED, Member, Recipe, Stop
 from ssd_lightning.training.randomness import own_stream
 from ssd_lightning.training.schedules import Cosine, Schedule
-
-_STEPS_BETWEEN_LOOKS = 50
 
 
 class SSDModule(pl.LightningModule):
@@ -107,6 +106,7 @@ class SSDModule(pl.LightningModule):
         if isinstance(getattr(self.trainer.strategy, "_layer_sync", None), TorchSyncBatchNorm):
             self.trainer.strategy._layer_sync = SyncBatchNorm()  # type: ignore[attr-defined]
         keep_freed_memory()
+        quicken_depthwise(self)
         self._format = best_memory_format(self.trainer.strategy.root_device.type, precision)
         self.to(memory_format=self._format)
 
@@ -158,9 +158,9 @@ class SSDModule(pl.LightningModule):
                 member.ema.update(self._averaged(member), self.global_step)
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
-        # Looking at a loss waits for the device, so it is done seldom. Until then a member that
+        # Looking at a loss waits for the device, so it is done once an epoch. Until then a member that
         # has diverged harms no other: their gradients do not depend on its loss.
-        if self.trainer.is_last_batch or (batch_idx + 1) % _STEPS_BETWEEN_LOOKS == 0:
+        if self.trainer.is_last_batch:
             for member in self.active:
                 if not member.totals.isfinite().all():
                     member.stop = DIVERGED
