@@ -1,7 +1,5 @@
 """An exported detector in OpenVINO, which on a CPU takes about half of ONNX Runtime's time."""
 
-import importlib
-import sys
 import threading
 from typing import Any
 
@@ -11,6 +9,7 @@ import torch
 
 from ssd_lightning.inference.exported import thresholds
 from ssd_lightning.model import NMS
+from ssd_lightning.model.greedy import openvino
 from ssd_lightning.structures import Detections
 
 
@@ -22,7 +21,7 @@ class Compiled:
         for tensor in proto.graph.initializer:
             if tensor.name in settings:
                 tensor.CopyFrom(onnx.numpy_helper.from_array(settings[tensor.name], tensor.name))
-        core = _openvino().Core()
+        core = openvino().Core()
         graph = core.read_model(proto.SerializeToString())
         graph.reshape({"images": [1, *size, 3]})
         options: dict[str, Any] = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "ENABLE_CPU_PINNING": False}
@@ -33,14 +32,3 @@ class Compiled:
         with self._turn:
             outputs = self._request.infer([images])
         return Detections(*(torch.from_numpy(outputs[name]) for name in ("boxes", "scores", "labels", "image")))
-
-
-def _openvino() -> Any:
-    """Without its model converter, which reports to an analytics service as it is imported."""
-    converter = "openvino.tools.ovc"
-    hidden = sys.modules.setdefault(converter, None) is None  # type: ignore[arg-type]
-    try:
-        return importlib.import_module("openvino")
-    finally:
-        if hidden:
-            del sys.modules[converter]

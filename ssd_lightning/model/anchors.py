@@ -150,9 +150,9 @@ class DefaultBoxes(nn.Module):
         return len(self.usable)
 
     def at(self, places: Tensor) -> Self:
-        """Some of the boxes, in the shape of `places`."""
+        """Some of the boxes."""
         some = copy.copy(self)
-        some._buffers = {"bits": self.bits[places], "usable": self.usable[places]}
+        some._buffers = {name: buffer.index_select(0, places) for name, buffer in self.named_buffers()}
         return some
 
     def masked(self, values: Tensor, fill: float) -> Tensor:
@@ -162,9 +162,9 @@ class DefaultBoxes(nn.Module):
     @property
     def boxes(self) -> Tensor:
         """[A, 4]"""
-        return self.bits.view(torch.float32)[..., :4]
+        return self.bits.view(torch.float32)[:, :4]
 
     @property
     def cell(self) -> Tensor:
         """[A, 2], the width and height of each box's cell."""
-        return self.bits.view(torch.float32)[..., 4:]
+        return self.bits.view(torch.float32)[:, 4:]

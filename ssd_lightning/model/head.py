@@ -36,8 +36,9 @@ class Predictions:
         return scores * self.anchors.usable[..., None] if self.anchors.spec.border == "ignore" else scores
 
     def at(self, image: Tensor, box: Tensor) -> "Predictions":
-        """Those of some default boxes in some images, with the shape of these two in place of [B, A]."""
-        logits, offsets = self.logits[image, box], self.offsets[image, box]
+        """Those of some default boxes in some images, with the shape of these two, [N], in place of [B, A]."""
+        rows = image * len(self.anchors) + box
+        logits, offsets = (each.flatten(0, 1).index_select(0, rows) for each in (self.logits, self.offsets))
         return replace(self, logits=logits, offsets=offsets, anchors=self.anchors.at(box))
 
     def detached(self) -> "Predictions":

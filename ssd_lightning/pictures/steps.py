@@ -65,7 +65,7 @@ def suppression(
     stages = {"Before NMS": replace(after, iou=1, top=nms.candidates), f"After NMS at IoU {nms.iou:g}": after}
     with panels(path, f"Decoded boxes that score above {score:g}", 2, _size(image, 6)) as all_axes:
         for axes, (name, stage) in zip(all_axes, stages.items(), strict=True):
-            found = stage(predictions.boxes, predictions.scores)
+            found = stage.detect(predictions)
             _show(axes, image, f"{name}: {len(found)}")
             _detections(axes, found, classes, captions=stage is after)
 

@@ -29,8 +29,7 @@ class Stopwatch:
 
     def milliseconds(self, member: Member, nms: NMS) -> float:
         def detect() -> None:
-            predictions = member.head(self._maps)
-            nms(predictions.boxes, predictions.scores)
+            nms.detect(member.head(self._maps))
 
         return round(1000 * (self._backbone + self._least(detect)), 2)
 

@@ -71,8 +71,10 @@ class MultiBoxLoss(Loss):
         negative = _counted(predictions, match) & ~match.positive
         wanted, boxes = self.negatives * positives.clamp(min=1)[:, None], negative.shape[1]
         most = min(boxes, math.ceil(wanted.max())) if wanted.is_cpu else boxes  # a GPU would be waited for
-        background = predictions.logits.detach().softmax(dim=2)[..., 0]
-        order = background.where(negative, 2).topk(most, dim=1, largest=False).indices
+        # One over the background's probability ranks negatives as their loss does, in a tenth of log_softmax's time.
+        logits = predictions.logits.detach()
+        hardness = (logits - logits[..., :1]).mul_(math.log2(math.e)).exp2_().sum(dim=2)
+        order = hardness.where(negative, 0).topk(most, dim=1).indices
         hard = torch.zeros_like(negative).scatter_(1, order, torch.arange(most, device=order.device) < wanted)
         classes = _summed(_cross_entropy, predictions, match, match.positive | (hard & negative))
         return LossTerms(classes, self.box_loss(predictions, match, match.positive), positives.float())

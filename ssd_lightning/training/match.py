@@ -43,7 +43,9 @@ class Match:
     def at(self, image: Tensor, box: Tensor) -> "Match":
         """Of some default boxes in some images, as `Predictions.at` chooses them."""
         marks = (self.ignored, self.quality, self.forced)
-        return Match(self.targets, self.index[image, box], *(mark if mark is None else mark[image, box] for mark in marks))
+        return Match(
+            self.targets, self.index[image, box], *(mark if mark is None else mark[image, box] for mark in marks)
+        )
 
 
 @runtime_checkable

@@ -96,7 +96,7 @@ class Member(nn.Module):
         predictions = self.head(maps)
         terms, _ = self._judge(predictions, learnable)
         self._loss.update(targets.ids, terms.classes + terms.boxes, terms.weight)
-        found = [nms(predictions.boxes, predictions.scores).scaled(targets.sizes) for nms in self.settings]
+        found = [nms.detect(predictions).scaled(targets.sizes) for nms in self.settings]
         for scorer, detections in zip(self._scorers, found, strict=True):
             scorer.update(detections, targets)
 

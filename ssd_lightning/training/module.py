@@ -200,8 +200,7 @@ class SSDModule(pl.LightningModule):
     def predict_step(self, batch: Batch, batch_idx: int) -> list[Detections]:
         """Each member's detections, in the pixels of the original images."""
         maps = self._maps(batch)
-        pairs = ((member, member.head(maps)) for member in self.members)
-        return [member.settings[0](found.boxes, found.scores).scaled(batch.targets.sizes) for member, found in pairs]
+        return [member.settings[0].detect(member.head(maps)).scaled(batch.targets.sizes) for member in self.members]
 
     # Checkpoints
 

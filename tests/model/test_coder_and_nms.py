@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ssd_lightning.boxes import generalized_iou, iou
 from ssd_lightning.model import NMS, SSDCoder, TanhCoder
-from tests.helpers import cells, random_targets
+from tests.helpers import cells, predictions, random_targets
 
 
 def test_overlaps_equal_torchvisions():
@@ -53,18 +53,34 @@ def test_stopping_early_gives_what_suppressing_everything_gives(seed, top, thres
     assert NMS(threshold, score=0, top=top)(boxes[None], scores[None]).scores.equal(scores.flatten()[kept])
 
 
-def test_an_untrained_models_many_boxes_never_reach_suppression(monkeypatch):
-    entered, real = [], torchvision.ops.nms
+def test_only_the_best_candidates_enter():
+    scores = torch.linspace(0.02, 0.9, 8100 * 20).view(1, 8100, 20)
+    found = NMS(candidates=50)(cells(90).boxes[None].half(), scores)
+    assert found.scores.equal(scores.flatten().flip(0)[:50])
+    assert found.boxes.dtype == torch.float32
 
-    def spy(boxes, scores, threshold):
-        entered.append((len(boxes), boxes.dtype))
-        return real(boxes, scores, threshold)
 
-    monkeypatch.setattr(torchvision.ops, "nms", spy)
-    found = NMS()(cells(90).boxes[None].half(), torch.full((1, 8100, 20), 0.05, dtype=torch.bfloat16))
-    assert entered == [(400, torch.float32)]
-    assert len(found) == 200
+def test_an_overlap_of_just_the_threshold_survives():
+    boxes, scores = torch.tensor([[[0, 0, 0.5, 0.5], [0, 0, 0.5, 0.25], [0, 0, 0.5, 0.5]]]), torch.ones(1, 3, 1)
+    assert [len(NMS(iou)(boxes, scores)) for iou in (0, 0.49, 0.5, 1)] == [1, 1, 2, 3]
+
+
+@given(st.integers(0, 1000), st.booleans(), st.sampled_from([0, 0.01, 0.5]), st.sampled_from(["keep", "ignore"]))
+def test_decoding_only_the_likely_boxes_changes_nothing(seed, background, floor, border):
+    torch.manual_seed(seed)
+    raw = predictions(cells(6, zoom=2, border=border), 4 * torch.randn(3, 36, 4), torch.randn(3, 36, 4), background)
+    raw.logits[1, :, background:] -= 30 * (seed % 2)
+    nms = NMS(score=floor, candidates=60, top=20)
+    for name in ("boxes", "scores", "labels", "image", "anchor"):
+        torch.testing.assert_close(getattr(nms.detect(raw), name), getattr(nms(raw.boxes, raw.scores), name))
+
+
+def test_outputs_that_are_not_numbers_give_no_detections():
+    logits = torch.full((2, 4, 3), math.nan)
+    logits[1, 2] = torch.tensor([5.0, -9, -9])
+    assert NMS().detect(predictions(cells(2), logits)).anchor.tolist() == [2]
 
 
 def test_no_score_above_the_floor_gives_no_detections():
     assert NMS()(cells(2).boxes.expand(2, 4, 4), torch.zeros(2, 4, 3)).boxes.shape == (0, 4)
+    assert NMS().detect(predictions(cells(2), torch.full((2, 4, 3), -20.0))).boxes.shape == (0, 4)

@@ -92,6 +92,21 @@ class TestEveryLoss:
         kind()(found, first_box_matches(ignored=ignored)).classes.sum().backward()
         assert logits.grad[0].any(dim=1).tolist() == [True, True, False, True]
 
+    @pytest.mark.parametrize("matcher", [SSDMatcher(ignore_above=0.4), TaskAlignedMatcher()])
+    def test_a_gpus_sums_over_all_boxes_are_a_cpus_over_some(self, kind, matcher, monkeypatch):
+        torch.manual_seed(0)
+        anchors = DefaultBoxes(Anchors(border="ignore"))
+        outputs = [torch.randn(3, len(anchors), 4, requires_grad=True) for _ in range(2)]
+
+        def results():
+            found = predictions(anchors, *outputs, kind.background)
+            terms = kind()(found, matcher(anchors, random_targets([3, 0, 5]), found.detached()))
+            return terms, torch.autograd.grad((terms.classes + terms.boxes).sum(), outputs)
+
+        on_cpu = results()
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+        torch.testing.assert_close(results(), on_cpu)
+
     @pytest.mark.parametrize("matcher", [SSDMatcher(ignore_above=0.4), ATSSMatcher(), TaskAlignedMatcher()])
     def test_never_waits_for_the_device(self, kind, matcher):
         """Meta tensors have no values, so anything that reads one on the host raises."""
