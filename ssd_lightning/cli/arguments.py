@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from rich.console import Console
+from yaml import YAMLError
 
 from ssd_lightning.errors import UserError
 from ssd_lightning.files import read_json
-from ssd_lightning.runs.config import unknown_key
+from ssd_lightning.runs.config import label, unknown_key
 
 
 def split_folders(command: str, arguments: Sequence[str]) -> tuple[list[Path], list[str]]:
@@ -23,17 +24,42 @@ def split_folders(command: str, arguments: Sequence[str]) -> tuple[list[Path], l
     return [*map(Path, folders)], [text for text in arguments if text not in folders]
 
 
+def sweeps_and_choices(command: str, arguments: Sequence[str]) -> tuple[list[Path], Path | None, dict[str, list[str]]]:
+    """The sweeps that are named, `out`, and for each other key the values to keep."""
+    folders, settings = split_folders(command, arguments)
+    values = dict(map(setting, settings))
+    out = values.pop("out", None)
+    return folders, Path(out) if out else None, {key: _listed(key, text) for key, text in values.items()}
+
+
+def _listed(key: str, text: str) -> list[str]:
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    try:
+        return [label(value) for value in OmegaConf.to_container(OmegaConf.create(f"[{text}]")) or []]
+    except (YAMLError, OmegaConfBaseException):
+        raise UserError(f"{key}={text} cannot be parsed: write the values as they were swept.") from None
+
+
+def setting(argument: str) -> tuple[str, str]:
+    key, _, value = argument.lstrip("+").partition("=")
+    if not value:
+        raise not_a_setting(argument)
+    return key, re.sub(r"""^(['"])(.*)\1$""", r"\2", value)
+
+
+def not_a_setting(argument: str) -> UserError:
+    return UserError(f"{argument!r} is not a setting: write it as KEY=VALUE, with no spaces around the sign.")
+
+
 def call(command: Callable[..., int], arguments: Sequence[str]) -> int:
     """With KEY=VALUE arguments as its own, as text. Those like `nms.iou` go into a dict."""
     parameters, settings = inspect.signature(command).parameters, dict[str, Any]()
-    for argument in arguments:
-        key, equals, value = argument.lstrip("+").partition("=")
-        if not equals or not value:
-            raise UserError(f"{argument!r} is not a setting: write it as KEY=VALUE, with no spaces around the sign.")
+    for key, value in map(setting, arguments):
         name, dot, rest = key.partition(".")
         if name not in parameters or bool(dot) != (name == "nms"):
             raise unknown_key(key, [known.replace("nms", "nms.score") for known in parameters])
-        value = re.sub(r"""^(['"])(.*)\1$""", r"\2", value)
         settings[name] = settings.get(name, {}) | {rest: value} if dot else value
     return command(**settings)
 
@@ -47,8 +73,8 @@ def claim(out: Path, names: Sequence[str], figure: str) -> Path:
     return out
 
 
-def new_out() -> str:
-    return f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}"
+def new_out() -> Path:
+    return Path("outputs", f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}")
 
 
 def console() -> Console:

@@ -60,7 +60,7 @@ class Composer:
         typed = list({self.parse(text).key_or_group: text for text in typed}.values())  # the last of a key counts
         keys = {self.parse(text).key_or_group for text in typed}
         if "out" not in keys:
-            typed.append(f"++out={quoted(new_out())}")
+            typed.append(f"++out={quoted(str(new_out()))}")
         ours = ["hydra/sweeper=grid", "hydra/launcher=local"] if options.config_name else []
         self.overrides = [*_QUIET, *(default for default in ours if default.partition("=")[0] not in keys), *typed]
         self.fixed = {self.parse(text).key_or_group for text in typed if not self.parse(text).is_sweep_override()}
@@ -106,17 +106,25 @@ class Composer:
         return self._parsed[override]
 
     def compose(self, overrides: Sequence[str]) -> Config:
-        """One job's resolved config. Composing is slow, so it is done once for each choice of groups."""
+        """One job's resolved config."""
         values = [self.parse(text) for text in overrides if text.startswith("++")]
-        choices = tuple(text for text in overrides if not text.startswith("++"))
         with explained():
-            if choices not in self._by_choices:
-                composed = self.hydra.config_loader.load_sweep_config(self.master, list(choices))
-                self._by_choices[choices] = OmegaConf.masked_copy(composed, [str(k) for k in composed if k != "hydra"])
-            config = copy.deepcopy(self._by_choices[choices])
+            config = copy.deepcopy(self._chosen(tuple(text for text in overrides if not text.startswith("++"))))
             for override in values:
                 OmegaConf.update(config, override.key_or_group, override.value(), force_add=True)
             return without(cast(Config, OmegaConf.to_container(config, resolve=True)), "out", "dry_run")
+
+    def unresolved(self, choices: tuple[str, ...]) -> Config:
+        """What the YAML files give for these choices of groups."""
+        with explained():
+            return cast(Config, OmegaConf.to_container(self._chosen(choices)))
+
+    def _chosen(self, choices: tuple[str, ...]) -> DictConfig:
+        """Composing is slow, so it is done once for each choice of groups."""
+        if choices not in self._by_choices:
+            composed = self.hydra.config_loader.load_sweep_config(self.master, list(choices))
+            self._by_choices[choices] = OmegaConf.masked_copy(composed, [str(k) for k in composed if k != "hydra"])
+        return self._by_choices[choices]
 
     def setting(self, key: str) -> Any:
         """One of the whole command's, which cannot be swept."""

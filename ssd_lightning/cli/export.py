@@ -19,7 +19,7 @@ def run(arguments: Sequence[str]) -> int:
 def _export(
     checkpoint: str = SHIPPED, out: Path | None = None, trust: bool = False, nms: dict[str, Any] | None = None
 ) -> int:
-    out, file = claim(out or Path(new_out()), ("detector.onnx",), "onnx_megabytes"), locate(checkpoint)
+    out, file = claim(out or new_out(), ("detector.onnx",), "onnx_megabytes"), locate(checkpoint)
     from ssd_lightning.inference.export import to_onnx
     from ssd_lightning.inference.network import Network
     from ssd_lightning.runs.checkpoint import Checkpoint

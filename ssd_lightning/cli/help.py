@@ -9,6 +9,7 @@ Train, sweep and score single-shot detectors.
   ssd anchors  Judge default boxes on the labels alone, or fit better ones
   ssd train    Train one detector, or with -m a sweep of them together
   ssd report   Rebuild a sweep's report, or merge several
+  ssd compare  Say how well cheap sweeps rank settings as a costly one does
   ssd promote  Fine-tune a sweep's best variants in full
   ssd eval     Score a checkpoint, or another detector's saved detections
   ssd predict  Detect objects in an image, a folder or a video
@@ -92,12 +93,22 @@ usage: ssd anchors [-m] [KEY=VALUE ...]
 
 {_FLAGS}""",
     "report": """\
-usage: ssd report SWEEP... [out=DIR]
+usage: ssd report SWEEP... [KEY=VALUE,... ...] [out=DIR]
 
   ssd report outputs/first                         rebuilds its report.html
   ssd report outputs/first outputs/more out=both   merges them; other seeds of a variant join its row
+  ssd report outputs/first matcher=atss            only those variants
 
-A single run's folder will do for a sweep.
+It also plots the scores in scores.png. A single run's folder will do for a sweep.
+""",
+    "compare": """\
+usage: ssd compare COSTLY CHEAP... [KEY=VALUE,... ...] [out=DIR]
+
+  ssd compare fine-tuned frozen judged             sweeps of the same settings
+  ssd compare fine-tuned frozen nms.iou=0.45       one value of a key that only one of them sweeps
+
+Gives each cheap sweep's rank correlation with the first, beside that between the first's seeds.
+A sweep of ssd anchors will do for a cheap one. It needs at least five settings.
 """,
     "promote": """\
 usage: ssd promote SWEEP [top=N] [KEY=VALUE ...]

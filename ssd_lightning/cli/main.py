@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from ssd_lightning.cli.help import COMMANDS, GENERAL
 from ssd_lightning.errors import UserError, suggest
 
-_PLAIN = ("cache", "report", "predict", "export")  # these compose no config
+_PLAIN = ("cache", "report", "compare", "predict", "export")  # these compose no config
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
+from ssd_lightning.cli.arguments import not_a_setting
 from ssd_lightning.errors import UserError
 
 _PATH_KEYS = ("out", "checkpoint", "detections", "image", "data.root", "data.images", "data.annotations")
@@ -19,7 +20,7 @@ def for_hydra(argument: str, groups: Collection[str], sweeping: bool) -> str:
     if argument.startswith("~") or name.startswith("hydra"):
         return argument
     if not equals:
-        raise UserError(f"{argument!r} is not a setting: write it as KEY=VALUE, with no spaces around the sign.")
+        raise not_a_setting(argument)
     if name.partition("@")[0] in groups:
         return argument.lstrip("+") if name == "experiment" else argument
     if name in _PATH_KEYS:

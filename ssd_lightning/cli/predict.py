@@ -40,7 +40,7 @@ def _predict(
     from ssd_lightning.inference.annotate import Annotator
     from ssd_lightning.inference.detector import Detector
 
-    out = claim(out or Path(new_out()), ("annotated", "detections.json"), "frames_per_second")
+    out = claim(out or new_out(), ("annotated", "detections.json"), "frames_per_second")
     copies = out / "annotated"
     files, others = [source], list[str]()
     if source.is_dir():

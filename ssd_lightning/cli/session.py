@@ -18,6 +18,8 @@ from omegaconf import DictConfig, OmegaConf
 from ssd_lightning import limits
 from ssd_lightning.cli.arguments import console
 from ssd_lightning.cli.composer import Composer, task_overrides
+from ssd_lightning.cli.spelling import refuse_misspelt
+from ssd_lightning.commands.names import ENTRIES
 from ssd_lightning.errors import UserError
 from ssd_lightning.runs.config import build, without
 from ssd_lightning.runs.folder import Run
@@ -28,14 +30,6 @@ if TYPE_CHECKING:
 
 Batch = Sequence[Sequence[str]]
 _LOCAL = "ssd_lightning.sweep.local.LocalExecutor"
-_COMMANDS = {
-    "train": "train:Train",
-    "eval": "evaluate:Eval",
-    "data": "data:Survey",
-    "anchors": "anchors:Judge",
-    "explain": "tools:Explain",
-    "lr": "tools:FindRate",
-}
 
 
 class Session:
@@ -47,6 +41,7 @@ class Session:
     def __init__(self, arguments: Sequence[str], options: argparse.Namespace, command: "Command | None" = None) -> None:
         self.arguments, self.name, self.options, self._command = arguments, arguments[0], options, command
         self.composer = Composer("eval" if self.name == "eval" else "train", options)
+        self.entry = ENTRIES[self.name]
         self.translate = self.composer.translate
         self.console = console()
         self._jobs: dict[tuple[str, ...], Job] = {}
@@ -62,6 +57,7 @@ class Session:
             raise UserError("out cannot be swept: give it one folder, which gets a folder for each run.")
         if composer.sweeping and self.name in ("data", "explain", "lr"):
             raise UserError(f"ssd {self.name} does not sweep: remove -m, and give each key one value.")
+        refuse_misspelt(composer, self.entry.keys)
         launcher = composer.setting("hydra.launcher")
         ours = launcher["_target_"].endswith(".GroupLauncher")
         if composer.sweeping and ours and launcher["executor"] == _LOCAL and self.name != "anchors":
@@ -73,7 +69,7 @@ class Session:
 
         settings = without(launcher, "executor") | {"_target_": launcher["executor"]} if ours else {"_target_": _LOCAL}
         executor, out = build(settings, "hydra.launcher"), Path(str(composer.setting("out"))).expanduser().resolve()
-        command = self._command or pkgutil.resolve_name(f"ssd_lightning.commands.{_COMMANDS[self.name]}")()
+        command = self._command or pkgutil.resolve_name(f"ssd_lightning.commands.{self.entry.command}")()
         with Sweep(command, executor, out, not composer.sweeping, self.console) as self.sweep:
             try:
                 if composer.sweeping:
@@ -129,7 +125,7 @@ class Session:
             config = command.complete(self.composer.compose(key), given)
             typed = [name for name in given if name not in (*self.composer.groups, "out", "dry_run")]
             swept = {name: value for name, value in given.items() if name not in self.composer.fixed}
-            self._jobs[key] = Job.of(config, command.keys, typed, swept)
+            self._jobs[key] = Job.of(config, self.entry.keys, typed, swept)
         return self._jobs[key]
 
     def _say_how_to_resume(self, out: Path, remote: bool) -> None:

@@ -31,7 +31,6 @@ def _options(fit: bool = False, budget: Count | None = None, augmented: bool = F
 
 
 class Judge(Command):
-    keys = ("data", "anchors", "matcher", "fit", "budget", "augmented", "augment", "seed")
     work = staticmethod(judge_group)
     light = True
 

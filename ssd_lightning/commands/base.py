@@ -23,13 +23,11 @@ T = TypeVar("T")
 
 class Command(ABC):
     """Attributes:
-    keys: Its top-level keys.
     work: What a worker does with one of its groups.
     light: Its work is done in the command's own process.
     notes: What the user should know about the data.
     """
 
-    keys: tuple[str, ...]
     work: ClassVar[Callable[..., None]]
     light: ClassVar[bool] = False
 

@@ -14,7 +14,6 @@ from ssd_lightning.sweep.jobs import Job
 
 
 class Survey(Command):
-    keys = ("data",)
     work = staticmethod(survey)
     light = True
 

@@ -18,7 +18,6 @@ from ssd_lightning.sweep.jobs import Job
 
 
 class Eval(DetectorCommand):
-    keys = ("checkpoint", "detections", "split", "trust", "data", "nms", "trainer")
     work = staticmethod(evaluate_group)
 
     def complete(self, config: Config, typed: Collection[str]) -> Config:

@@ -41,7 +41,6 @@ def _foreign_steps(augment: Config) -> list[str]:
 
 
 class Explain(Train):
-    keys = (*Train.keys, "image", "split", "score")
     work = staticmethod(explain)
     light = True
 
@@ -69,7 +68,6 @@ class Explain(Train):
 
 
 class FindRate(Train):
-    keys = (*Train.keys, "steps")
     work = staticmethod(find_rate)
     light = True
 

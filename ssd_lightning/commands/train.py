@@ -20,10 +20,6 @@ from ssd_lightning.sweep.jobs import Job
 
 
 class Train(DetectorCommand):
-    keys: tuple[str, ...] = (
-        *("data", "augment", "backbone", "head", "anchors", "matcher", "coder", "loss", "optimizer", "schedule"),
-        *("ema", "nms", "monitor", "trainer", "logger", "seed", "checkpoint", "trust"),
-    )
     work: ClassVar[Callable[..., None]] = staticmethod(train_group)
 
     def complete(self, config: Config, typed: Collection[str]) -> Config:

@@ -25,7 +25,7 @@ def write_report(study: Study, out: Path) -> Summary:
     detailed = [v for v in study.scored if v.evidence and (v.number <= _MOST_DETAILED or v in shown)]
     page = render(
         "report.html",
-        title=" + ".join(folder.name for folder in study.folders),
+        title=study.name,
         study=study,
         conclusion=words,
         table=table,

@@ -48,11 +48,6 @@ def _points(variants: Sequence[Variant], x: Sequence[Any], **more: Any) -> Plot:
     return {"type": "scatter", "mode": "markers", "marker": marker} | points | more
 
 
-def _levels(study: Study, key: str) -> list[Any]:
-    levels = list(dict.fromkeys(variant.cells[key] for variant in study.variants if variant.score is not None))
-    return levels if any(isinstance(level, str) for level in levels) else sorted(levels)
-
-
 def _means(study: Study, *keys: str) -> dict[tuple[Any, ...], float]:
     scores = defaultdict(list)
     for variant in study.scored:
@@ -67,7 +62,7 @@ def _ticks(levels: Sequence[Any]) -> Plot:
 
 def _effects(study: Study) -> Iterator[tuple[str, Plot]]:
     for key in study.keys:
-        levels, values = _levels(study, key), [variant.cells[key] for variant in study.scored]
+        levels, values = study.levels(key), [variant.cells[key] for variant in study.scored]
         if len(levels) > _MOST_LEVELS and not any(isinstance(level, str) for level in levels):  # as a search leaves
             axis = {"type": "log" if 0 < 30 * levels[0] < levels[-1] else "linear"}
             yield key, chart([_points(study.scored, values)], key, study.monitor, xaxis=axis)
@@ -82,10 +77,10 @@ def _effects(study: Study) -> Iterator[tuple[str, Plot]]:
 
 
 def _pairs(study: Study) -> Iterator[tuple[str, Plot]]:
-    keys = [key for key in study.keys if 1 < len(_levels(study, key)) <= _MOST_LEVELS]
+    keys = [key for key in study.keys if 1 < len(study.levels(key)) <= _MOST_LEVELS]
     keys.sort(key=lambda key: -np.ptp(list(_means(study, key).values())))
     for across, down in list(combinations(keys, 2))[:_MOST_PAIRS]:
-        means, columns, lines = _means(study, across, down), _levels(study, across), _levels(study, down)
+        means, columns, lines = _means(study, across, down), study.levels(across), study.levels(down)
         trace: Plot = {"type": "heatmap", "z": [[means.get((x, y)) for x in columns] for y in lines], "hoverinfo": "z"}
         trace |= {"texttemplate": "%{z:.3f}", "colorscale": [[0, "#f3f7fc"], [1, "#1a56b0"]], "showscale": False}
         trace |= {"xgap": 2, "ygap": 2}

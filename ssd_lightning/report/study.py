@@ -2,16 +2,18 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from ssd_lightning.errors import UserError
+from ssd_lightning.errors import UserError, suggest
 from ssd_lightning.evaluation.noise import Noise, Replicates
 from ssd_lightning.files import read_json
 from ssd_lightning.report.variant import Variant, cell, facts_of
-from ssd_lightning.runs.config import Config
+from ssd_lightning.runs.config import Config, label, leaves, unknown_key
 from ssd_lightning.runs.folder import Run
 
 BEST, TIED, WORSE = "best", "tied", "worse"
@@ -29,9 +31,11 @@ class Study:
     mixed_code: Not all the runs came from the same source.
     """
 
-    def __init__(self, folders: Sequence[Path]) -> None:
+    def __init__(self, folders: Sequence[Path], runs: Sequence[Sequence[Run]] | None = None) -> None:
+        """`runs` are those of each folder that count. Unset: all."""
         self.folders = [folder.expanduser().resolve() for folder in folders]
-        sweeps = [[(run, run.config) for run in _runs(folder)] for folder in self.folders]
+        self.name = " + ".join(folder.name for folder in self.folders)
+        sweeps = [[(run, run.config) for run in each] for each in runs or choose(folders, {})]
         found: dict[str, Variant] = {}
         by_sweep: list[list[Variant]] = []
         for sweep in sweeps:
@@ -80,6 +84,11 @@ class Study:
         quick = [variant for latency, variant in timed if latency <= _SAME_SPEED * min(least for least, _ in timed)]
         return min(quick, key=lambda v: (v.metrics["parameters"], v.metrics["anchors"]), default=None)
 
+    def levels(self, key: str) -> list[Any]:
+        """A key's values among the variants that have a score: numbers in order, and others as they were launched."""
+        levels = list(dict.fromkeys(variant.cells[key] for variant in self.variants if variant.score is not None))
+        return levels if any(isinstance(level, str) for level in levels) else sorted(levels)
+
     def _name_variants(self, by_sweep: list[list[Variant]]) -> list[str]:
         """By the swept keys, those that a whole sweep set otherwise than the rest, and any more that it takes."""
         runs = [run for variant in self.variants for run in variant.runs]
@@ -105,8 +114,8 @@ class Study:
 
     def _judge(self) -> None:
         def replicates(variant: Variant) -> Replicates:
-            scores = {seed: run.metrics[self.monitor] for seed, run in variant.seeds.items() if run in variant.finished}
-            return Replicates(scores, np.mean([each["resampled"] for each in variant.evidence], 0), variant.training)
+            resampled = np.mean([each["resampled"] for each in variant.evidence], axis=0)
+            return Replicates(variant.scores(self.monitor), resampled, variant.training)
 
         def grounds(variant: Variant) -> set[tuple[str, str]]:
             return {(each["split"], each["monitor"]) for each in variant.evidence}
@@ -128,6 +137,26 @@ class Study:
                 variant.behind = gap, least = usable[best].mean - own.mean, noise.least_difference(usable[best], own)
                 variant.verdict = WORSE if gap > least else TIED
         best.verdict = "" if self.on_test else BEST
+
+
+def choose(folders: Sequence[Path], only: Mapping[str, Sequence[str]]) -> list[list[Run]]:
+    """Each folder's runs, but for those that give a key of `only` a value that is not listed there."""
+    sweeps = [_runs(folder.expanduser().resolve()) for folder in folders]
+    for key, wanted in only.items():
+        settings = [[dict(leaves(run.config)) | run.swept for run in runs] for runs in sweeps]
+        known = dict.fromkeys(name for each in chain(*settings) for name in each)
+        if key not in known:
+            raise unknown_key(key, ["out", *known])
+        values = dict.fromkeys(label(each[key]) for each in chain(*settings) if key in each)
+        for value in (value for value in wanted if value not in values):
+            raise UserError(f"No run has {key}={value}: {suggest(value, values)}")
+        sweeps = [
+            [run for run, each in zip(runs, own, strict=True) if key not in each or label(each[key]) in wanted]
+            for runs, own in zip(sweeps, settings, strict=True)
+        ]
+    for folder in (folder for folder, runs in zip(folders, sweeps, strict=True) if not runs):
+        raise UserError(f"No run of {folder} has those values: leave it out.")
+    return sweeps
 
 
 def _runs(folder: Path) -> list[Run]:

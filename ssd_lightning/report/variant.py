@@ -72,6 +72,10 @@ class Variant:
         means = _means([run.metrics for run in self.finished])
         return means | ({"anchors": means["fitted/anchors"]} if "fitted/anchors" in means else {})
 
+    def scores(self, figure: str) -> dict[int, float]:
+        """By seed."""
+        return {seed: run.metrics[figure] for seed, run in self.seeds.items() if run.status == "finished"}
+
     @cached_property
     def evidence(self) -> list["Evidence"]:
         paths = [run.folder / "evidence.json" for run in self.finished]

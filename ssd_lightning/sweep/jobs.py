@@ -1,7 +1,7 @@
 """A job is one variant's config. Keys that nothing in it reads are taken out, so that equal jobs look equal."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,6 +60,13 @@ def _unread(config: Config, top: Sequence[str], key: str) -> tuple[str, UserErro
         and (config["backbone"].get("frozen") or not (config["backbone"].get("pretrained") or config["checkpoint"]))
     ):
         return key, UserError(f"{key} is for a pretrained backbone that is trained: add backbone.frozen=false.")
+    return unknown_part(config, top, key, settings_of)
+
+
+def unknown_part(
+    config: Config, top: Sequence[str], key: str, settings: Callable[[Config, str], Sequence[str] | None]
+) -> tuple[str, UserError] | None:
+    """The start of `key` that no constructor takes, and the error that says so. `settings` gives a node's keys."""
     node: Any = config
     known: Sequence[str] | None = top
     prefix = ""
@@ -68,7 +75,7 @@ def _unread(config: Config, top: Sequence[str], key: str) -> tuple[str, UserErro
             rest = key.removeprefix(prefix + name)
             return prefix + name, unknown_key(key, [prefix + setting + rest for setting in known])
         node = node.get(name) if isinstance(node, dict) else None
-        known = settings_of(node, prefix + name) if isinstance(node, dict) and "_target_" in node else None
+        known = settings(node, prefix + name) if isinstance(node, dict) and "_target_" in node else None
         prefix += f"{name}."
     return None
 

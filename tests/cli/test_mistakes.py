@@ -78,6 +78,27 @@ def test_help_fits_a_screen_and_shows_examples(ssd, command):
     assert any(line.startswith("  ssd ") for line in lines)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train anchors.grid=[4]", "did you mean anchors.grids?"),
+        ("train -m matcher=ssd,atss matcher.cells=3 matcher.treshold=0.4,0.5", "matcher.treshold is not a setting"),
+        ("train experiment=ssd300 trainer.max_epoch=1", "did you mean trainer.max_epochs?"),
+        ("eval checkpoint=run nms.iuo=0.5", "nms.iuo is not a setting"),
+        ("anchors fitt=true", "did you mean fit?"),
+        ("predict sourse=a.jpg", "did you mean source?"),
+        ("export checkpont=run", "did you mean checkpoint?"),
+    ],
+)
+def test_a_misspelt_key_is_refused_before_torch_is_imported(tmp_path, arguments, message):
+    code = "import sys, ssd_lightning.cli.main as m; print(m.run(sys.argv[1:]), 'torch' in sys.modules)"
+    done = subprocess.run(
+        [sys.executable, "-c", code, *arguments.split()], capture_output=True, text=True, cwd=tmp_path
+    )
+    assert done.stdout == "2 False\n"
+    assert message in done.stderr
+
+
 def test_help_and_our_hydra_plugins_do_not_import_torch():
     code = "import sys, ssd_lightning.cli.session, hydra_plugins.ssd_lightning_sweep; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -1,6 +1,9 @@
+import numpy as np
 import pytest
 
 from ssd_lightning.cli.main import run
+from ssd_lightning.files import write_json
+from ssd_lightning.runs.folder import Run
 from tests.helpers import TINY, voc_object, write_voc
 
 CLASSES = ("<b>x</b>", "=1+1", "</script>'\"")
@@ -16,3 +19,18 @@ def swept(tmp_path_factory):
     keys = "anchors.k=1,3", "optimizer.lr=0.01,1e30", "seed=0,1", "trainer.gradient_clip_val=null"
     assert run(["train", "-m", *TINY, f"data.root={folder / 'voc'}", *keys, f"out={folder / 'sweep'}"]) == 1
     return folder / "sweep"
+
+
+def made_up(folder, variants, split="same", **config):
+    """A sweep's folder, from each variant's k, seed, score and latency. The resamples spread by 0.01."""
+    rng, names = np.random.default_rng(0), []
+    for k, seed, score, latency in variants:
+        names.append(f"{k}-{seed}")
+        run = Run(folder / names[-1], f"{folder}/{names[-1]}", folder.name, {"anchors.k": k, "seed": seed}, "finished")
+        run.write_config({"anchors": {"k": k}, "seed": seed, "data": {"val": "val"}} | config)
+        run.write_metrics({"val/map": score, "anchors": k, "parameters": k})
+        evidence = {"monitor": "val/map", "images": 500, "split": split, "latency": latency}
+        write_json(run.folder / "evidence.json", evidence | {"resampled": rng.normal(score, 0.01, 500).tolist()})
+        run.save()
+    write_json(folder / "sweep.json", {"keys": ["anchors.k"], "runs": names})
+    return folder

@@ -3,15 +3,13 @@ import shutil
 from pathlib import Path
 from statistics import fmean
 
-import numpy as np
 import pytest
 
-from ssd_lightning.files import write_json
 from ssd_lightning.report.study import Study
 from ssd_lightning.report.words import conclusion
 from ssd_lightning.runs.folder import Run
 from tests.helpers import TINY, metrics, table, weights
-from tests.report.conftest import CLASSES
+from tests.report.conftest import CLASSES, made_up
 
 
 def test_the_page_works_offline_sorts_and_keeps_text_as_text(swept, opened):
@@ -70,21 +68,6 @@ def test_promotion_trains_the_backbone_from_the_best_weights(ssd, swept):
         assert (config["backbone"]["frozen"], config["seed"]) == (False, int(row["seed"]))
 
 
-def made_up(folder, variants, split="same", **config):
-    """A sweep's folder, from each variant's k, seed, score and latency. The resamples spread by 0.01."""
-    rng, names = np.random.default_rng(0), []
-    for k, seed, score, latency in variants:
-        names.append(f"{k}-{seed}")
-        run = Run(folder / names[-1], f"{folder}/{names[-1]}", folder.name, {"anchors.k": k, "seed": seed}, "finished")
-        run.write_config({"anchors": {"k": k}, "seed": seed, "data": {"val": "val"}} | config)
-        run.write_metrics({"val/map": score, "anchors": k, "parameters": k})
-        evidence = {"monitor": "val/map", "images": 500, "split": split, "latency": latency}
-        write_json(run.folder / "evidence.json", evidence | {"resampled": rng.normal(score, 0.01, 500).tolist()})
-        run.save()
-    write_json(folder / "sweep.json", {"keys": ["anchors.k"], "runs": names})
-    return folder
-
-
 def test_the_conclusion_names_the_best_its_equals_and_the_cheapest(tmp_path):
     study = Study([made_up(tmp_path, [(1, 0, 0.3, 1), (2, 0, 0.49, 10.5), (3, 0, 0.495, 10), (4, 0, 0.5, 20)])])
     assert conclusion(study) == [
@@ -138,3 +121,17 @@ def test_runs_merge_and_mistakes_are_named(ssd, swept):
     assert "another report's folder" in ssd("report", "a", "b", "out=a", status=2).err
     assert "is settled by the sweep" in ssd("promote", swept, "seed=0,1,2", status=2).err
     assert "top should be" in ssd("promote", swept, "top=0", status=2).err
+
+
+def test_a_report_on_some_values_leaves_the_whole_one_alone(ssd, swept):
+    whole = (swept / "report.html").read_bytes()
+    ssd("report", swept, "optimizer.lr=1e-2", "anchors.grids=[4,2]", "seed=1")
+    [part] = Path("outputs").iterdir()
+    rows = table(part / "variants.csv")
+    assert sorted((row["anchors.k"], row["optimizer.lr"]) for row in rows) == [("1", "0.01"), ("3", "0.01")]
+    assert (part / "scores.png").exists()
+    assert "another report's folder" in ssd("report", swept, "seed=1", f"out={swept}", status=2).err
+    assert "No run has anchors.k=2" in ssd("report", swept, "anchors.k=1,2", status=2).err
+    assert "did you mean anchors.k?" in ssd("report", swept, "anchor.k=1", status=2).err
+    assert "cannot be parsed" in ssd("report", swept, "anchors.grids=[4", status=2).err
+    assert (swept / "report.html").read_bytes() == whole

@@ -1,0 +1,34 @@
+"""`ssd compare` says how well cheap sweeps rank settings as a costly one does."""
+
+from collections.abc import Sequence
+
+from ssd_lightning.cli.arguments import claim, console, new_out, sweeps_and_choices
+from ssd_lightning.errors import UserError
+from ssd_lightning.files import write_json
+from ssd_lightning.runs.folder import write_csv
+
+
+def run(arguments: Sequence[str]) -> int:
+    folders, out, only = sweeps_and_choices("compare", arguments)
+    if len(folders) < 2:
+        raise UserError("ssd compare needs two sweeps: name the costly one, and then those that should predict it.")
+    from ssd_lightning.pictures.results import plot_agreements
+    from ssd_lightning.report.agreement import agreements
+    from ssd_lightning.report.study import Study, choose
+    from ssd_lightning.report.terminal import plain_table
+
+    reference, *others = (Study([folder], [runs]) for folder, runs in zip(folders, choose(folders, only), strict=True))
+    found = list(agreements(reference, others))
+    rows = [each.row() for each in found]
+    out = claim(out or new_out(), ("comparison.csv", "comparison.png"), "comparisons")
+    write_csv(out / "comparison.csv", rows)
+    points = {f"{each.sweep}\ncorrelation {each.correlation:.2f}\n{each.figure}": each.pairs[0] for each in found}
+    plot_agreements(points, f"{reference.monitor} in {reference.name}", out / "comparison.png")
+    figures = {f"{each.sweep}/{each.figure}": each.correlation for each in found}
+    write_json(out / "metrics.json", {"comparisons": len(found)} | figures)
+    meaning = (
+        f"Spearman's correlation with {reference.monitor} in {reference.name}, and its 95% interval over settings.",
+        "The regret is how far a figure's first choice is behind the best there.",
+    )
+    console().print(plain_table(rows, ("sweep", "figure")), "", *meaning, f"Plot: {out / 'comparison.png'}", sep="\n")
+    return 0

@@ -1,0 +1,80 @@
+"""Finds a misspelt key before torch is imported, by reading the constructors from their source.
+
+It speaks only where it is sure. Every job is still checked in full, against the imported classes.
+"""
+
+import ast
+from collections.abc import Sequence
+from functools import cache
+from importlib.util import find_spec, resolve_name
+from itertools import product
+from pathlib import Path
+
+from ssd_lightning.cli.composer import Composer, task_overrides
+from ssd_lightning.runs.config import Config, merged
+from ssd_lightning.sweep.jobs import unknown_part
+
+_OURS, _TRAINER = "ssd_lightning.", "pytorch_lightning.Trainer"
+_CHOSEN_BY_A_CHECKPOINT = ("backbone", "head", "matcher", "coder", "loss", "augment", "optimizer", "schedule", "logger")
+
+
+def refuse_misspelt(composer: Composer, top: Sequence[str]) -> None:
+    """`top` are the command's top-level keys."""
+    typed = {text: composer.parse(text) for text in task_overrides(composer.master.hydra)}
+    values = {text: each for text, each in typed.items() if text.startswith("++")}
+    keys = [each.key_or_group for each in values.values() if each.key_or_group not in ("out", "dry_run")]
+    groups = [each for text, each in typed.items() if text not in values]
+    if (
+        composer.master.hydra.sweeper.get("params")
+        or "trust" in keys
+        or any("_target_" in text for text in typed)
+        or any(each.is_sweep_override() and not each.is_choice_sweep() for each in groups)
+    ):
+        return  # which classes read the keys is not known yet
+    if "checkpoint" in keys:
+        keys = [key for key in keys if key.partition(".")[0] not in _CHOSEN_BY_A_CHECKPOINT]
+    choices = [
+        [f"{each.get_key_element()}={value}" for value in each.sweep_string_iterator()]
+        if each.is_sweep_override()
+        else [str(each.input_line)]
+        for each in groups
+    ]
+    errors = {}
+    for chosen in product(*choices):
+        config = merged({"nms": {"_target_": f"{_OURS}model.NMS"}}, composer.unresolved(chosen))
+        errors |= {key: unknown_part(config, top, key, _settings) for key in keys if errors.get(key, True)}
+        if not any(errors.values()):
+            return
+    raise next(found[1] for found in errors.values() if found)
+
+
+def _settings(node: Config, key: str) -> list[str] | None:
+    target = str(node["_target_"])
+    return settings_in_source(target) if target == _TRAINER or target.startswith(_OURS) else None
+
+
+@cache
+def settings_in_source(target: str) -> list[str] | None:
+    """What `settings_of` gives for a class, or None if there is none of this name."""
+    module, _, name = target.rpartition(".")
+    for node in _statements(module):
+        if isinstance(node, ast.ImportFrom) and name in [alias.name for alias in node.names]:
+            return settings_in_source(f"{resolve_name('.' * node.level + (node.module or ''), module)}.{name}")
+        if isinstance(node, ast.ClassDef) and node.name == name:
+            for init in (each for each in node.body if isinstance(each, ast.FunctionDef) and each.name == "__init__"):
+                return [each.arg for each in init.args.args[1:] + init.args.kwonlyargs * (not module.startswith(_OURS))]
+            inherited = [
+                key for base in node.bases for key in settings_in_source(f"{module}.{ast.unparse(base)}") or []
+            ]
+            fields = [each for each in node.body if isinstance(each, ast.AnnAssign)]
+            own = [ast.unparse(each.target) for each in fields if "ClassVar" not in ast.unparse(each.annotation)]
+            return list(dict.fromkeys(inherited + own))
+    return None
+
+
+def _statements(module: str) -> list[ast.stmt]:
+    package, *rest = module.split(".")
+    spec = find_spec(package)
+    path = Path(spec.origin or "").parent.joinpath(*rest) if spec and spec.submodule_search_locations else None
+    files = [path / "__init__.pyi", path / "__init__.py", path.with_suffix(".py")] if path else []
+    return next((ast.parse(file.read_bytes()).body for file in files if file.exists()), [])

@@ -1,0 +1,81 @@
+"""How well cheap sweeps rank the same settings as a costly one does."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from statistics import NormalDist, fmean
+from typing import Any
+
+import numpy as np
+from scipy.stats import rankdata
+
+from ssd_lightning.errors import UserError
+from ssd_lightning.evaluation.noise import RISK
+from ssd_lightning.report.study import Study
+from ssd_lightning.report.variant import Variant
+
+_FEWEST = 5
+_FROM_LABELS = ("mean_best_iou", "recall")
+
+
+@dataclass
+class Agreement:
+    """Attributes:
+    pairs: For each setting, its figure and its score in the reference. Where seeds are compared, one list for
+        each two of them.
+    """
+
+    sweep: str
+    figure: str
+    pairs: list[list[tuple[float, float]]]
+
+    @property
+    def correlation(self) -> float:
+        """Spearman's. A figure that is the same for all ranks nothing, and gets 0."""
+        ranks = (rankdata(pairs, axis=0) for pairs in self.pairs)
+        return fmean(np.corrcoef(each.T)[0, 1] if each.std(axis=0).all() else 0 for each in ranks)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Over the choice of settings, by Fisher's transformation with Bonett and Wright's (2000) variance."""
+        count, found = len(self.pairs[0]), self.correlation
+        largest = 1 - 6 / (count**3 - count)  # half a swap from a perfect ranking, whose interval would be empty
+        centre = math.atanh(min(max(found, -largest), largest))
+        margin = NormalDist().inv_cdf(1 - RISK / 2) * math.sqrt((1 + found**2 / 2) / (count - 3))
+        return min(found, math.tanh(centre - margin)), max(found, math.tanh(centre + margin))
+
+    @property
+    def regret(self) -> float:
+        """How far the figure's first choice is behind the reference's own, in the reference. Ties share it."""
+        each = np.array(self.pairs)
+        return fmean(scores.max() - scores[figures == figures.max()].mean() for figures, scores in each.swapaxes(1, 2))
+
+    def row(self) -> dict[str, Any]:
+        low, high = self.interval
+        named = {"sweep": self.sweep, "figure": self.figure, "settings": len(self.pairs[0])}
+        return named | {"correlation": self.correlation, "low": low, "high": high, "regret": self.regret}
+
+
+def agreements(reference: Study, others: Sequence[Study]) -> Iterator[Agreement]:
+    """First that between the reference's own seeds, if it has several."""
+    scores = [variant.scores(reference.monitor) for variant in reference.scored]
+    if len(scores) >= _FEWEST and len(seeds := sorted(set(scores[0]).intersection(*scores))) > 1:
+        pairs = [[(each[a], each[b]) for each in scores] for a, b in combinations(seeds, 2)]
+        yield Agreement(f"{reference.name}, seed against seed", reference.monitor, pairs)
+    for other in others:
+        keys = [key for key in reference.keys if key in other.keys]
+        theirs, ours = _by_setting(reference, keys), _by_setting(other, keys)
+        if len(shared := [setting for setting in theirs if setting in ours]) < _FEWEST:
+            found = f"{other.name} and {reference.name} have {len(shared)} finished settings in common"
+            raise UserError(f"{found}: sweep the same values of the same keys in both, at least {_FEWEST} settings.")
+        for figure in _FROM_LABELS if other.monitor in _FROM_LABELS else [other.monitor]:
+            pairs = [[(ours[each].metrics[figure], theirs[each].metrics[reference.monitor]) for each in shared]]
+            yield Agreement(other.name, figure, pairs)
+
+
+def _by_setting(study: Study, keys: Sequence[str]) -> dict[tuple[Any, ...], Variant]:
+    found = {tuple(variant.cells[key] for key in keys): variant for variant in study.scored}
+    for key in [key for key in study.keys if key not in keys] if len(found) < len(study.scored) else []:
+        raise UserError(f"{study.name} sweeps {key}, and the other does not: choose one value, with {key}=VALUE.")
+    return found
