@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import psutil
 import torch
+from hydra import compose, initialize_config_module
+from omegaconf import OmegaConf
 
 from ssd_lightning.runs.provenance import environment
 
@@ -39,6 +41,12 @@ def ssd(*arguments, cache, until=lambda seconds: False):
         time.sleep(0.05 if age < 30 else 0.2)
     assert process.returncode == 0, f"{command} failed"
     return Cost(time.perf_counter() - start, peak / 1e9)
+
+
+def composed(*overrides):
+    """The resolved config of `ssd train` with these overrides."""
+    with initialize_config_module("ssd_lightning.conf", version_base="1.3"):
+        return OmegaConf.to_container(compose("train", list(overrides)))
 
 
 def timed(function):

@@ -6,12 +6,10 @@ from unittest.mock import patch
 
 import torch
 from common import timed
-from PIL import Image
+from reference import POLICIES, TO_FLOAT, Samples, with_pillow
 from torch import nn
-from torchvision import tv_tensors
 from torchvision.models import mobilenet_v3_large
 from torchvision.models.detection import ssdlite
-from torchvision.transforms import v2
 
 from ssd_lightning.data import DetectionDataModule
 from ssd_lightning.evaluation import Scorer
@@ -20,9 +18,6 @@ from ssd_lightning.structures import Detections
 from ssd_lightning.training.hardware import keep_freed_memory
 
 BATCH = 16
-_TO_FLOAT = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
-# The "ssdlite" policy of torchvision's detection references.
-_AUGMENT = v2.Compose([v2.RandomIoUCrop(), v2.RandomHorizontalFlip(), v2.SanitizeBoundingBoxes(), _TO_FLOAT])
 
 
 def train(root, run, epochs=6):
@@ -51,14 +46,14 @@ def stock_epoch(root, tried=40):
 def _training(root, epochs):
     torch.manual_seed(0)
     data = DetectionDataModule(root, train="trainval")
-    records, labels = data.catalog.split("train"), data.dataset("train").labels
-    steps = (len(records) + len(data.catalog.split("val"))) // BATCH
-    model = network(len(labels))
+    samples = Samples(data.catalog.split("train"), data.classes, POLICIES["ssdlite320"])
+    steps = (len(samples) + len(data.catalog.split("val"))) // BATCH
+    model = network(len(data.classes))
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, 1e-3, epochs * steps, pct_start=0.05, cycle_momentum=False
     )
-    stream = (_sample(records[index], labels) for _ in count() for index in torch.randperm(len(records)).tolist())
+    stream = (samples[index] for _ in count() for index in torch.randperm(len(samples)).tolist())
 
     def advance(count):
         model.train()
@@ -89,18 +84,11 @@ def network(classes):
     return model.to(memory_format=torch.channels_last)
 
 
-def _sample(record, labels):
-    record = record.only(~record.difficult)
-    boxes = tv_tensors.BoundingBoxes(record.boxes.astype("f"), format="XYXY", canvas_size=record.size[::-1])
-    target = {"boxes": boxes, "labels": torch.tensor([labels[name] + 1 for name in record.names])}
-    return _AUGMENT(Image.open(record.image).convert("RGB"), target)
-
-
 @torch.inference_mode()
 def _score(model, data, split):
     records, found = data.catalog.split(split), []
     for start in range(0, len(records), BATCH):
-        found += model.eval()([_TO_FLOAT(Image.open(r.image).convert("RGB")) for r in records[start : start + BATCH]])
+        found += model.eval()([TO_FLOAT(with_pillow(r.image)) for r in records[start : start + BATCH]])
     boxes, scores, labels = (torch.cat([each[key] for each in found]) for key in ("boxes", "scores", "labels"))
     image = torch.repeat_interleave(torch.tensor([len(each["scores"]) for each in found]))
     targets = records.targets(data.classes, torch.float32)
