@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -60,26 +61,26 @@ class Catalog:
             raise UserError("data.download needs a known data set: add data=voc07, data=voc0712 or data=coco.")
         if archives and not download and not self.root.exists():
             raise UserError(f"data.root={self.root} does not exist: add data.download=true, or name your copy.")
-        for archive in archives if download else ():
-            archive.fetch(self.root)
+        if download:
+            for archive in archives:
+                archive.fetch(self.root)
         self.source = source = Source(self.root, images, annotations, need_images)
         self._dividing = holdout, fraction, seed, held_out
         self.has_splits = source.reader.splits != [WHOLE_SET]
         self._roles = {
             role: self._splits(role, names) for role, names in (("train", train), ("val", val), ("test", test))
         }
-        for split in (split for splits in self._roles.values() for split in splits):
+        for split in chain(*self._roles.values()):
             source.read(split)
         self._stated, self.scoring = dict(source.reader.categories), source.reader.scoring
-        self._names, self.categories = Choice(keep, drop, merge or {}, case_sensitive).apply(
-            self._stated, source.problems
-        )
+        choice = Choice(keep, drop, merge or {}, case_sensitive)
+        self._names, self.categories = choice.apply(self._stated, source.problems)
         self._ready: dict[str, Records] = {}
         if not self.categories:
-            splits = f", and name its splits ({listing(source.reader.splits)}) with data.train" * (
-                not self._roles["train"]
-            )
-            raise UserError(f"{self.root} has no labelled objects: point data.root at a labelled data set{splits}.")
+            remedy = "point data.root at a labelled data set"
+            if not self._roles["train"]:
+                remedy += f", and name its splits ({listing(source.reader.splits)}) with data.train"
+            raise UserError(f"{self.root} has no labelled objects: {remedy}.")
 
     def split(self, name: str) -> Records:
         """The records of `train`, `val` or `test`, or of any other split by the data set's own name for it."""
@@ -102,7 +103,7 @@ class Catalog:
     @cached_property
     def whole(self) -> Records:
         """Every image that has a role, once, before any is left out of training."""
-        return self._joined([split for splits in self._roles.values() for split in splits])
+        return self._joined(list(chain(*self._roles.values())))
 
     def notes(self) -> list[str]:
         """What a user should know about the splits used so far."""
@@ -116,8 +117,9 @@ class Catalog:
         else:
             self.source.note_unlabelled()
         for name, records in self._ready.items():
-            absent = set(self.categories) - set(records.present)
-            self.source.problems.name(f"Classes with no object in {name}", filter(absent.__contains__, self.categories))
+            present = set(records.present)
+            absent = [category for category in self.categories if category not in present]
+            self.source.problems.name(f"Classes with no object in {name}", absent)
         return notes + self.source.problems.notes()
 
     def fingerprint(self, *names: str) -> str:
@@ -126,7 +128,8 @@ class Catalog:
         for records in map(self.split, names):
             for name in ("ids", "sizes", "image", "boxes", "labels", "difficult", "crowd", "area"):
                 total.update(getattr(records, name).tobytes())
-            total.update(records.contents.tobytes() * self.source.need_images)
+            if self.source.need_images:
+                total.update(records.contents.tobytes())
         return total.hexdigest()
 
     @property

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ssd_lightning import limits
-from ssd_lightning.data.images import Header
+from ssd_lightning.data.images import SIDEWAYS, Header
 from ssd_lightning.data.probe import probe
 from ssd_lightning.data.records import Records
 from ssd_lightning.errors import UserError, listing
@@ -46,7 +46,7 @@ class Problems:
 def checked_images(records: Records, place: Any, need_images: bool, problems: Problems) -> Records:
     """With the sizes that the files have. Where images are needed, without those that are missing or unreadable."""
     facts, stated, boxes = probe(records.files.tolist(), place, need_images), records.sizes, records.boxes
-    sideways, readable = np.isin(facts["orientation"], (5, 6, 7, 8)), facts["readable"]
+    sideways, readable = np.isin(facts["orientation"], SIDEWAYS), facts["readable"]
     upright = np.where(sideways[:, None], facts["size"][:, ::-1], facts["size"])
     differs = readable & stated.any(axis=1) & (stated != upright).any(axis=1)
     ignored_rotation = differs & sideways & (stated == facts["size"]).all(axis=1)

@@ -44,23 +44,23 @@ class Choice:
         alike = defaultdict(list)
         for name in sorted(wanted):
             alike[name.replace(" ", "").casefold()].append(name)
-        for first, *others in () if self.case_sensitive else alike.values():
-            if others:
+        for first, *others in alike.values():
+            if others and not self.case_sensitive:
                 merge = f"'data.merge={{{others[-1]}:[{','.join([first, *others[:-1]])}]}}'"
                 remedy = f"join them with {merge}, or keep them apart with data.case_sensitive=true"
                 raise UserError(f"The classes {listing(map(repr, [first, *others]))} differ only in case: {remedy}.")
 
-        numbered = {
-            name: place if stated[name] is None else stated[name] for place, name in enumerate(sorted(stated), 1)
-        }
+        numbered = {name: place for place, name in enumerate(sorted(stated), 1)}
+        numbered |= {name: number for name, number in stated.items() if number is not None}
         ids: dict[str, int] = {}
-        for name in sorted(names, key=lambda name: numbered[name] or 0):
-            number = numbered[name] or 0
+        for name in sorted(names, key=lambda name: numbered[name]):
+            number = numbered[name]
             # Each COCO file numbers its categories itself, so two classes may have one id.
             ids.setdefault(names[name], 1 + max(ids.values()) if number in ids.values() else number)
         return names, ids
 
 
 def _require(key: str, named: Iterable[str], known: Collection[str]) -> None:
-    for name in [name for name in named if name not in known]:
-        raise UserError(f"data.{key} names {name!r}, which is not a class: {suggest(name, dict.fromkeys(known))}")
+    for name in named:
+        if name not in known:
+            raise UserError(f"data.{key} names {name!r}, which is not a class: {suggest(name, dict.fromkeys(known))}")

@@ -70,8 +70,9 @@ class COCOReader:
         for path in labels:
             found[split_of(path, root)].append(path)
         rest = found.pop(None, [])
-        for path in rest if found else ():
-            found[Path(path).stem].append(path)
+        if found:
+            for path in rest:
+                found[Path(path).stem].append(path)
         self._files = {str(split): paths for split, paths in found.items()} or {WHOLE_SET: labels}
         self.unread = dict.fromkeys(labels)
         self.splits = sorted(self._files)
@@ -162,7 +163,7 @@ def _objects(path: Path, raw: list[msgspec.Raw], places: dict[Any, int]) -> Arra
             if (name := _text(entry.image_id)) not in places:
                 raise UserError(f"{path} labels image {name}, which it does not list: add it to images.")
             entry.image_id = name
-        if len(entry.bbox or "none") != 4:
+        if entry.bbox and len(entry.bbox) != 4:
             raise UserError(f"{path} has a bbox in image {entry.image_id} that is not four numbers: correct it.")
     boxes = np.fromiter(chain.from_iterable([entry.bbox or (0, 0, 0, 0) for entry in entries]), float)
     return {

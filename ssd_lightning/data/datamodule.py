@@ -163,7 +163,9 @@ class DetectionDataModule(pl.LightningDataModule):
             if self._cache and self._cache.slots == cache.slots:
                 cache.wanted = self._cache.wanted  # so that this split does not push out the others
             self._cache = cache
-            dataset.cached = cache.maps_of(split, dataset.paths(), self.workers_for(self._device))
+            plain = EvaluationSet(dataset.records, dataset.records.classes, self.size)
+            loader = partial(_whole_batches, plain, num_workers=self.workers_for(self._device))
+            dataset.cached = cache.maps_of(split, dataset.paths(), loader)
 
     @property
     def _device(self) -> str:
@@ -171,17 +173,18 @@ class DetectionDataModule(pl.LightningDataModule):
 
     def _loader(self, dataset: EvaluationSet, sampler: EpochSampler | None) -> DataLoader[Any]:
         trainer, workers = self.trainer, self.workers_for(self._device)
-        return DataLoader(
+        return _whole_batches(
             dataset,
             batch_size=max(1, self.batch_size // (trainer.world_size if trainer else 1)),
             sampler=sampler,
-            collate_fn=_as_it_is,
             num_workers=workers,
             persistent_workers=workers > 0,
-            worker_init_fn=one_thread,
             pin_memory=self._device == "cuda",
         )
 
 
 def _as_it_is(batch: Any) -> Any:
     return batch
+
+
+_whole_batches = partial(DataLoader, collate_fn=_as_it_is, worker_init_fn=one_thread)

@@ -44,10 +44,8 @@ class Division:
             train, val = train.of_images(~held), train.of_images(held)
         elif self._by_content and (shared := np.isin(of_val, of_test)).any() and not np.array_equal(of_val, of_test):
             problems.add("Validation images that the test split has too", val, shared.nonzero()[0])
-        return {
-            "train": train.of_images(rng.permutation(len(train)) < max(1, round(fraction * len(train)))),
-            "val": val,
-        }
+        used = rng.permutation(len(train)) < max(1, round(fraction * len(train)))
+        return {"train": train.of_images(used), "val": val}
 
 
 def _earliest(turns: np.ndarray, groups: np.ndarray) -> np.ndarray:

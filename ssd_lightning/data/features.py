@@ -8,21 +8,20 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 from tqdm.auto import tqdm
 
 from ssd_lightning.cache import ABOUT, feature_folder, gigabytes, make_room
-from ssd_lightning.data.images import one_thread, read_image
 from ssd_lightning.data.resize import resize
 from ssd_lightning.files import atomically, digest, file_digest
-from ssd_lightning.structures import Maps
+from ssd_lightning.structures import Batch, Maps
 
 _FORMAT = 1  # of the files, and of how an image is decoded
+Loader = Callable[..., Iterable[Batch]]  # a DataLoader of a split's plain images, given `batch_size` and `sampler`
 _BATCH = 16
 
 
@@ -117,28 +116,29 @@ class FeatureCache:
     """
 
     def __init__(self, extractor: Extractor, size: tuple[int, int], cap: float, listener: Listener) -> None:
-        self.extractor, self.size, self.cap, self.listener = extractor, size, cap, listener
+        self.extractor, self.cap, self.listener = extractor, cap, listener
         self.wanted: dict[str, int] = {}
         self._abouts: dict[Path, str] = {}
         self.slots: dict[int, _Slot] = {}
         # Its maps of one made-up image stand for all that weights do not say: layers, options, code and resizing.
-        probe = np.random.default_rng(0).integers(256, size=(48, 64, 3), dtype=np.uint8)
-        for place, map_ in self._extract(torch.from_numpy(resize(probe, size))[None]).items():
+        probe = resize(np.random.default_rng(0).integers(256, size=(48, 64, 3), dtype=np.uint8), size)
+        for place, map_ in self._extract(torch.from_numpy(probe)[None].permute(0, 3, 1, 2)).items():
             shape, values = tuple(map_.shape[1:]), map_.flatten().double().numpy()
             sums = [f"{np.random.default_rng(seed).normal(size=len(values)) @ values:.2e}" for seed in range(3)]
             folder = feature_folder() / digest(_FORMAT, extractor.weights, size, shape, map_.dtype, sums)
             self.slots[place] = _Slot(folder, shape, map_.dtype)
             kind = str(map_.dtype).removeprefix("torch.")
             self._abouts[folder] = f"{extractor.name} at {_by(size)}: {_by(shape)} {kind}"
+        self._bytes_per_image = sum(slot.size for slot in self.slots.values())
 
-    def maps_of(self, split: str, images: Sequence[Path], workers: int) -> CachedMaps | None:
+    def maps_of(self, split: str, images: Sequence[Path], loader: Loader) -> CachedMaps | None:
         """Computes the missing ones. None, with a note that says why, if they cannot be kept."""
-        size = len(images) * sum(slot.size for slot in self.slots.values())
+        size = len(images) * self._bytes_per_image
         these = f"The maps of the {len(images):,} {split} images ({gigabytes(size)})"
         try:
             if size + sum(self.wanted.values()) > self.cap:
                 reason = f"exceed data.cache_gb={self.cap / 1e9:g}"
-            elif maps := self._fill(split, images, workers):
+            elif maps := self._fill(split, images, loader):
                 return maps
             else:
                 reason = f"do not fit on the disk of {feature_folder()}"
@@ -147,7 +147,7 @@ class FeatureCache:
         self.listener.note(f"{these} {reason}, so they are computed from the images each time.")
         return None
 
-    def _fill(self, split: str, images: Sequence[Path], workers: int) -> CachedMaps | None:
+    def _fill(self, split: str, images: Sequence[Path], loader: Loader) -> CachedMaps | None:
         maps = CachedMaps(self.slots, [file_digest(path)[:32] for path in images])
         for folder, about in self._abouts.items():
             folder.mkdir(parents=True, exist_ok=True)
@@ -160,33 +160,32 @@ class FeatureCache:
         if missing:
             if not make_room(self.cap, wanted):
                 return None
-            size = gigabytes(len(missing) * sum(slot.size for slot in self.slots.values()))
+            size = gigabytes(len(missing) * self._bytes_per_image)
             self.listener.note(f"Caching the maps of {len(missing):,} {split} images: {size} in {feature_folder()}.")
-            self._compute(maps, missing, _Images(images, self.size), workers)
+            self._compute(maps, missing, loader)
             make_room(self.cap, wanted)  # others may have been filling too
         self.wanted = wanted
         return maps
 
-    def _compute(self, maps: CachedMaps, missing: Sequence[int], images: "_Images", workers: int) -> None:
+    def _compute(self, maps: CachedMaps, missing: Sequence[int], loader: Loader) -> None:
         # Each process takes an order of its own and skips what is there by then, so that they share the work.
-        todo: Any = _Unless(maps.has, self.listener.count(np.random.default_rng().permutation(missing).tolist()))
+        todo = _Unless(maps.has, self.listener.count(np.random.default_rng().permutation(missing).tolist()))
         with ThreadPoolExecutor(1) as writer:  # waits for the disk while the next batch is computed
             written = writer.submit(maps.write, [], {})
-            for indices, pixels in DataLoader(
-                images, _BATCH, sampler=todo, num_workers=workers, worker_init_fn=one_thread
-            ):
-                batch = self._extract(pixels)
+            for batch in loader(batch_size=_BATCH, sampler=todo):
+                assert batch.images is not None
+                computed = self._extract(batch.images)
                 written.result()
-                written = writer.submit(maps.write, indices.tolist(), batch)
+                written = writer.submit(maps.write, batch.targets.ids.tolist(), computed)
             written.result()
 
-    def _extract(self, pixels: Tensor) -> Maps:
-        """With the channels last, in and out.
+    def _extract(self, images: Tensor) -> Maps:
+        """The maps have their channels last.
 
         They are made contiguous here, and not by the writer: a second thread that computes would start a second
         team of OpenMP threads, which slows the first by a fifth.
         """
-        maps = self.extractor.extract(pixels.permute(0, 3, 1, 2))
+        maps = self.extractor.extract(images)
         return {place: map_.permute(0, 2, 3, 1).contiguous().cpu() for place, map_ in maps.items()}
 
 
@@ -199,15 +198,6 @@ class _Unless:
 
     def __iter__(self) -> Iterator[int]:
         return (index for index in self.indices if not self.done(index))
-
-
-@dataclass
-class _Images(Dataset[tuple[int, np.ndarray]]):
-    paths: Sequence[Path]
-    size: tuple[int, int]
-
-    def __getitem__(self, index: int) -> tuple[int, np.ndarray]:
-        return index, resize(read_image(self.paths[index]), self.size)
 
 
 def _by(sides: Sequence[int]) -> str:

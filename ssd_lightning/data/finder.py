@@ -44,13 +44,12 @@ class ImageFinder:
     def paths(self, records: Records, own_names: bool) -> np.ndarray:
         """A column of the images' paths, empty where one is missing."""
         decode = cache(os.fsdecode)
+        rows = zip(records.sources.tolist(), records.ids.tolist(), records.files.tolist(), strict=True)
         labels = [
             _Label(folder_of(decode(source)), os.fsdecode(name), os.fsdecode(file))
             if own_names
             else _Label(decode(source), "", os.fsdecode(file))
-            for source, name, file in zip(
-                *(c.tolist() for c in (records.sources, records.ids, records.files)), strict=True
-            )
+            for source, name, file in rows
         ]
         picks = self._settled(labels, [*map(self._nearest, labels)])
         picks = self._with_their_neighbours(labels, self._in_their_split(labels, picks))
@@ -113,10 +112,11 @@ class ImageFinder:
 
     def _one_each(self, labels: list[_Label], picks: list[str]) -> list[str]:
         """An image that several labels lead to belongs to those that fit it best."""
-        claims = defaultdict(list)
-        for place, path in enumerate(picks) if len(set(picks)) < len(picks) else ():
-            claims[path].append(place)
-        for path, rivals in ((path, rivals) for path, rivals in claims.items() if path and len(rivals) > 1):
+        claims, counts = defaultdict(list), Counter(picks)
+        for place, path in enumerate(picks):
+            if path and counts[path] > 1:
+                claims[path].append(place)
+        for path, rivals in claims.items():
             fits = {
                 place: (stem(labels[place].own_name) == stem(path), self._fit(labels[place], path)) for place in rivals
             }

@@ -141,6 +141,4 @@ class MinIoUCrop:
         if not good.any():
             return view
         first = good.argmax()
-        return View(view.matrix, view.size, view.boxes[inside[first]]).moved(
-            np.eye(2), -start[first, 0], size[first, 0]
-        )
+        return replace(view, boxes=view.boxes[inside[first]]).moved(np.eye(2), -start[first, 0], size[first, 0])

@@ -13,6 +13,7 @@ from ssd_lightning import limits
 from ssd_lightning.errors import UserError
 
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".jfif", ".gif", ".avif", ".pgm", ".ppm"}
+SIDEWAYS = (5, 6, 7, 8)  # the EXIF orientations whose rows are stored as columns
 Source = str | Path | Image.Image | np.ndarray | Tensor
 
 
@@ -22,11 +23,11 @@ class TooLarge(UserError):
 
 class Header(NamedTuple):
     stored_size: tuple[int, int]  # width, height
-    orientation: int  # EXIF's: from 5 to 8, rows are stored as columns
+    orientation: int  # EXIF's
 
     @property
     def size(self) -> tuple[int, int]:
-        return self.stored_size[::-1] if self.orientation in (5, 6, 7, 8) else self.stored_size
+        return self.stored_size[::-1] if self.orientation in SIDEWAYS else self.stored_size
 
     def upright(self, boxes: np.ndarray) -> np.ndarray:
         """Boxes drawn on the stored pixels of a sideways photo, moved onto the upright one; corners in any order."""
@@ -81,7 +82,8 @@ def as_pixels(source: Source) -> np.ndarray:
         source = np.asarray(upright if upright.mode.startswith("I;16") else upright.convert("RGB"))
     elif isinstance(source, Tensor):
         tensor = source.detach().cpu()
-        source = (tensor.float() if tensor.is_floating_point() else tensor).movedim(0, -(tensor.ndim == 3)).numpy()
+        tensor = tensor.permute(1, 2, 0) if tensor.ndim == 3 else tensor
+        source = (tensor.float() if tensor.is_floating_point() else tensor).numpy()
     pixels = np.atleast_3d(source)
     if pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4) or not pixels.size:
         shapes = "an array is [height, width, 3], and a tensor [3, height, width]"

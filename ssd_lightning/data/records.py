@@ -34,8 +34,8 @@ class Record:
 
     def only(self, rows: np.ndarray) -> "Record":
         """With some of its objects, chosen by a mask or by their numbers."""
-        arrays = {name: getattr(self, name)[rows] for name in ("boxes", "difficult", "crowd", "area")}
-        return replace(self, names=[self.names[row] for row in np.arange(len(self.names))[rows]], **arrays)
+        names = [self.names[row] for row in np.arange(len(self.names))[rows]]
+        return replace(self, names=names, **_objects(self, rows))
 
 
 @dataclass(eq=False)
@@ -74,15 +74,9 @@ class Records(Sequence[Record]):
         place = range(len(self))[place]
         rows, (width, height) = slice(*self.image.searchsorted([place, place + 1])), self.sizes[place].tolist()
         name, source, file = (os.fsdecode(column[place]) for column in (self.ids, self.sources, self.files))
-        return Record(
-            *(name, Path(source), Path(file) if file else None, (width, height) if width else None, self.boxes[rows]),
-            *(
-                [self.classes[label] for label in self.labels[rows]],
-                self.difficult[rows],
-                self.crowd[rows],
-                self.area[rows],
-            ),
-        )
+        image, size = Path(file) if file else None, (width, height) if width else None
+        names = [self.classes[label] for label in self.labels[rows]]
+        return Record(name, Path(source), image, size, names=names, **_objects(self, rows))
 
     def where(self, place: int) -> str:
         """An image's labels, for a message."""
@@ -122,6 +116,10 @@ class Records(Sequence[Record]):
         columns = {name: torch.from_numpy(getattr(same, name)) for name in ("image", *_OF_OBJECTS, "sizes")}
         columns |= {name: columns[name].to(dtype) for name in ("boxes", "area")}
         return Targets(**columns, ids=torch.arange(len(self)), most=int(np.bincount(same.image).max(initial=0)))
+
+
+def _objects(source: Record | Records, rows: np.ndarray | slice) -> dict[str, Any]:
+    return {name: getattr(source, name)[rows] for name in ("boxes", "difficult", "crowd", "area")}
 
 
 def joined(parts: Sequence[Records]) -> Records:

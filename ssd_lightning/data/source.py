@@ -26,8 +26,10 @@ class Source:
                 raise UserError(f"data.{key}={path} does not exist: point it at {what}.")
         self.root, self.need_images, self.problems = root, need_images, Problems()
         labels = annotations or root
+        top = root if root.is_dir() else root.parent
         # In COCO's own layout the images lie beside the folder of annotations.
-        top = root if root.is_dir() else root.parents[root.parent.name.lower() in ("annotations", "labels")]
+        if top != root and top.name.lower() in ("annotations", "labels"):
+            top = top.parent
         files = by_kind(images or top)
         self._top, self._images = top, files["image"]
         self.reader: VOCReader | COCOReader
@@ -44,7 +46,7 @@ class Source:
                 others = listing(
                     Path(path).name for suffix in (".xml", ".json", ".txt", ".csv") for path in own[suffix]
                 )
-                seen = f", only {others}" * bool(others)
+                seen = f", only {others}" if others else ""
                 raise UserError(f"{labels} has no VOC XML or COCO JSON files{seen}: export the labels in either form.")
         self._read: dict[str, Records] = {}
 

@@ -73,15 +73,15 @@ class VOCReader:
         for file in files:
             by_stem[stem(file[:-4])].append(file)
         content = _content(path)
-        lines = content.decode(
-            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace"
-        ).splitlines()
+        encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        lines = content.decode(encoding, "replace").splitlines()
         found, missing = dict[str, None](), []
         for line in filter(None, (re.sub(r"(?i)\.xml$", "", line.strip()).replace("\\", "/") for line in lines)):
             named = by_stem.get(stem(line)) or by_stem.get(stem(line.split()[0]), [])  # boxes may follow the name
             named = [file for file in named if len(named) > 1 and f"/{Path(line).parent}/" in file] or named
             found |= dict.fromkeys(named)
-            missing += [f"{path} ({line})"] * (not named)
+            if not named:
+                missing.append(f"{path} ({line})")
         if found or "test" not in Path(path).stem:  # a test split's labels may be kept secret, as VOC2012's are
             self._problems.name("Listed images left out, because they have no XML file", missing)
         return list(found)
@@ -139,7 +139,8 @@ def _parsed(paths: list[str], contents: list[bytes]) -> Arrays:
         except UserError as error:
             errors.append(error.text)
     if errors:
-        raise UserError(errors[0] + f" {len(errors) - 1:,} more XML files have faults." * (len(errors) > 1))
+        more = f" {len(errors) - 1:,} more XML files have faults." if len(errors) > 1 else ""
+        raise UserError(errors[0] + more)
     objects = [each for _, _, own in images for each in own]
     classes, labels = np.unique(np.array([name for name, _, _ in objects], dtype=str), return_inverse=True)
     boxes = np.array([corners for _, corners, _ in objects]).reshape(-1, 2, 2)
@@ -166,19 +167,15 @@ def _image(path: str, content: bytes) -> tuple[str, tuple[Any, Any], list[tuple[
     try:
         root = etree.fromstring(_UNREAD.sub(b"", content).lstrip(), _PARSER)
     except etree.XMLSyntaxError as error:
-        raise UserError(
-            f"{path} cannot be read as XML ({' '.join(str(error.msg).split())}): repair it or remove it."
-        ) from None
+        reason = " ".join(str(error.msg).split())
+        raise UserError(f"{path} cannot be read as XML ({reason}): repair it or remove it.") from None
     if root.tag != "annotation":
         raise UserError(f"{path} holds <{root.tag}> and not VOC's <annotation>: export it as PASCAL VOC, or move it.")
     objects = []
     for element in root.iterfind("object"):
         parts = {part.tag: part for part in element}
-        if (
-            "name" not in parts
-            or len(parts["name"])
-            or not 0 < len(name := tidy(parts["name"].text)) <= limits.NAME_BYTES
-        ):
+        name = tidy(parts["name"].text) if "name" in parts and len(parts["name"]) == 0 else ""
+        if not 0 < len(name) <= limits.NAME_BYTES:
             raise UserError(f"{path} has an object with no <name> in plain text: give it its class.")
         try:
             sides = {side.tag: side.text for side in parts["bndbox"]}

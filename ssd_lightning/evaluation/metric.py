@@ -54,9 +54,8 @@ class DetectionMetric(Metric):
             image = torch.repeat_interleave(counts[first])
             shift = (counts.cumsum(0) - counts)[first] - (counts[first].cumsum(0) - counts[first])
             rows = torch.arange(len(image)) + shift[image]
-            return {name: dim_zero_cat(self._state(f"{prefix}_{name}")).cpu()[rows] for name in names} | {
-                "image": image
-            }
+            columns = {name: dim_zero_cat(self._state(f"{prefix}_{name}")).cpu()[rows] for name in names}
+            return columns | {"image": image}
 
         detections = Detections(**gather("found", _FOUND, images[:, 1]))
         objects = gather("true", _TRUE, images[:, 2])

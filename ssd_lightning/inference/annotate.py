@@ -51,9 +51,8 @@ class Annotator:
                 else:
                     self.problems.append(f"{folder / name} has no annotated copy: it is too large for its format.")
                 number = int(name.stem) if name.stem.isdecimal() else name.stem
-                self._record(
-                    found, {"image_id": number, "file_name": name.as_posix(), "source": folder.name}, len(names)
-                )
+                about = {"image_id": number, "file_name": name.as_posix(), "source": folder.name}
+                self._record(found, about, len(names))
 
     def video(self, source: Path, out: Path) -> None:
         from ssd_lightning.inference.video import Reader, Writer
@@ -63,9 +62,8 @@ class Annotator:
             stream = stack.enter_context(closing(self._detected(reader.frames())))
             if (first := next(stream, None)) is None:
                 raise UserError(f"{source} has no frame that can be decoded: it is cut off, or damaged.")
-            writer = stack.enter_context(
-                Writer(stack.enter_context(replacing_by_name(out)), reader, first[0].pixels.shape[:2])
-            )
+            partial = stack.enter_context(replacing_by_name(out))
+            writer = stack.enter_context(Writer(partial, reader, first[0].pixels.shape[:2]))
             for frame, found in chain([first], stream):
                 writer.write(frame, drawn(frame.pixels, found))
                 moment = {"image_id": self.frames, "seconds": round(float(frame.pts * reader.time_base), 4)}
@@ -84,17 +82,13 @@ class Annotator:
                 yield from detected
 
     def _record(self, found: Detections, about: dict[str, Any], total: int | None) -> None:
-        for (x1, y1, x2, y2), score, label in zip(
-            *(c.tolist() for c in (found.boxes, found.scores, found.labels)), strict=True
-        ):
+        rows = zip(found.boxes.tolist(), found.scores.tolist(), found.labels.tolist(), strict=True)
+        for (x1, y1, x2, y2), score, label in rows:
             box = [round(side, 2) for side in (x1, y1, x2 - x1, y2 - y1)]
-            what = {
-                "category_id": self._ids[label],
-                "category": found.classes[label],
-                "bbox": box,
-                "score": round(score, 6),
-            }
-            self.results.write(b",\n" * bool(self.detections) + json.dumps(about | what).encode())
+            category = {"category_id": self._ids[label], "category": found.classes[label]}
+            if self.detections:
+                self.results.write(b",\n")
+            self.results.write(json.dumps(about | category | {"bbox": box, "score": round(score, 6)}).encode())
             self.detections += 1
         self.frames += 1
         self.advance(total)

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import torch
 
-from ssd_lightning.inference.exported import thresholds
+from ssd_lightning.inference.exported import as_detections, thresholds
 from ssd_lightning.model import NMS
 from ssd_lightning.model.greedy import openvino
 from ssd_lightning.structures import Detections
@@ -30,5 +30,4 @@ class Compiled:
 
     def __call__(self, images: np.ndarray) -> Detections:
         with self._turn:
-            outputs = self._request.infer([images])
-        return Detections(*(torch.from_numpy(outputs[name]) for name in ("boxes", "scores", "labels", "image")))
+            return as_detections(self._request.infer([images]))

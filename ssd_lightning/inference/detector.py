@@ -76,9 +76,8 @@ class Detector:
 
     def _batch(self, images: Sequence[np.ndarray]) -> list[Detections]:
         found = self.runtime(np.stack([resize(image, self.size) for image in images]))
-        found = replace(
-            found.scaled(torch.tensor([image.shape[1::-1] for image in images])), classes=tuple(self.categories)
-        )
+        sizes = torch.tensor([image.shape[1::-1] for image in images])
+        found = replace(found.scaled(sizes), classes=tuple(self.categories))
         each = [found[found.image == place] for place in range(len(images))]
         return [replace(one, image=torch.zeros_like(one.image)) for one in each]
 

@@ -1,6 +1,7 @@
 """An exported detector in ONNX Runtime, in float32: as it is checked and scored."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -31,8 +32,7 @@ class InRuntime:
         return dict(zip(self._names, self.session.run(None, {"images": images} | thresholds(nms)), strict=True))
 
     def __call__(self, images: np.ndarray, nms: NMS) -> Detections:
-        outputs = self.outputs(images, nms)
-        return Detections(*(torch.from_numpy(outputs[name]) for name in ("boxes", "scores", "labels", "image")))
+        return as_detections(self.outputs(images, nms))
 
 
 @dataclass
@@ -51,6 +51,10 @@ def open_detector(file: Path, trust: bool = False) -> Checkpoint | Exported:
         raise damaged(file) from None
     exported.vet(file, described.get("format"), trust)
     return exported
+
+
+def as_detections(outputs: Mapping[str, np.ndarray]) -> Detections:
+    return Detections(*(torch.from_numpy(outputs[name]) for name in ("boxes", "scores", "labels", "image")))
 
 
 def thresholds(nms: NMS) -> dict[str, np.ndarray]:

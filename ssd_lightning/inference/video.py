@@ -64,7 +64,8 @@ class Reader(ExitStack):
         try:
             for packet in self._file.demux(*filter(None, (self.video, self.audio))):
                 if packet.stream is not self.video:
-                    self.last_sound += [packet] * bool(packet.size)
+                    if packet.size:
+                        self.last_sound.append(packet)
                     continue
                 try:
                     yield from packet.decode()
@@ -126,9 +127,9 @@ class Writer(ExitStack):
             try:
                 if self._copies:
                     packet.stream = self._audio
-                self._file.mux(
-                    [packet] if self._copies else [p for part in packet.decode() for p in self._audio.encode(part)]
-                )
+                    self._file.mux(packet)
+                else:
+                    self._file.mux([encoded for part in packet.decode() for encoded in self._audio.encode(part)])
             except av.FFmpegError:
                 self._reader.damage = "some of its sound cannot be read"
 

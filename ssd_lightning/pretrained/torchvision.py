@@ -25,14 +25,11 @@ def converted(state: Mapping[str, Tensor]) -> dict[str, Any]:
     vgg = "backbone.scale_weight" in state
     names = sorted(state, key=lambda name: [int(p) if p.isdigit() else _ORDER.index(p) for p in name.split(".")])
     config = _ssd300() if vgg else _ssdlite(reduced_tail=len(state["backbone.features.1.3.0.weight"]) == 480)
-    config |= {
-        group: _choice(group, name) for group, name in (("matcher", "ssd"), ("coder", "ssd"), ("loss", "multibox"))
-    }
+    for group, choice in (("matcher", "ssd"), ("coder", "ssd"), ("loss", "multibox")):
+        config[group] = _choice(group, choice)
     config |= {"seed": 0, "trainer": {"precision": "auto"}}
-    config["data"]["_target_"], config["nms"]["_target_"] = (
-        "ssd_lightning.data.DetectionDataModule",
-        "ssd_lightning.model.NMS",
-    )
+    config["data"]["_target_"] = "ssd_lightning.data.DetectionDataModule"
+    config["nms"]["_target_"] = "ssd_lightning.model.NMS"
     config["backbone"]["pretrained"] = False
     config["anchors"] |= _clipped(build(config["anchors"], "anchors"))
     last = [name for name in names if name.startswith("head.classification_head.module_list.0.")][-1]
