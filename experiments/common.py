@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import psutil
 import torch
+from huggingface_hub.constants import HF_HOME
 from hydra import compose, initialize_config_module
 from omegaconf import OmegaConf
 
@@ -22,12 +23,11 @@ class Cost(NamedTuple):
     gigabytes: float  # the most that the command and its children held at once; shared pages count once
 
 
-def ssd(*arguments, cache, until=lambda seconds: False):
+def ssd(*arguments, cache, until=lambda seconds: False, status=0):
     """Runs the command with the folder `cache` as the user's, to its end or until `until` is true of its age."""
-    variables = os.environ | {"XDG_CACHE_HOME": str(cache), "HF_HOME": _hub_folder(), "WANDB_MODE": "offline"}
     command = [sys.executable, "-m", "ssd_lightning", *map(str, arguments)]
     start, peak, looked = time.perf_counter(), 0, 0
-    process = psutil.Popen(command, env=variables, stdout=subprocess.DEVNULL)
+    process = psutil.Popen(command, env=variables(cache), stdout=subprocess.DEVNULL)
     while process.poll() is None:
         age = time.perf_counter() - start
         if until(age):
@@ -38,8 +38,8 @@ def ssd(*arguments, cache, until=lambda seconds: False):
             with suppress(psutil.NoSuchProcess):
                 family = [process, *process.children(recursive=True)]
                 peak, looked = max(peak, sum(member.memory_full_info().pss for member in family)), age
-        time.sleep(0.05 if age < 30 else 0.2)
-    assert process.returncode == 0, f"{command} failed"
+        time.sleep(0.02 if age < 30 else 0.2)
+    assert process.returncode == status, f"{command} failed"
     return Cost(time.perf_counter() - start, peak / 1e9)
 
 
@@ -71,8 +71,6 @@ def print_row(*cells):
     print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
-def _hub_folder():
+def variables(cache):
     """Weights that have been downloaded stay so: a cold cache is one without maps."""
-    from huggingface_hub.constants import HF_HOME
-
-    return HF_HOME
+    return os.environ | {"XDG_CACHE_HOME": str(cache), "HF_HOME": HF_HOME, "WANDB_MODE": "offline"}

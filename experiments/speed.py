@@ -1,6 +1,7 @@
-"""Times ssd_lightning against its peers, in one run on one machine.
+"""Times ssd_lightning against its peers, in one run on one machine, and then every command.
 
-python experiments/speed.py VOCdevkit/VOC2007 [sweep] [cache] [augmentation] [scoring]
+python experiments/speed.py --root VOCdevkit/VOC2007 --small DIR --trained RUN
+python experiments/speed.py training loss suppression      # needs no network and no data; uses a GPU if there is one
 """
 
 import argparse
@@ -10,16 +11,17 @@ from pathlib import Path
 import cv2
 import numpy as np
 import torch
-from common import print_head, print_row, rows, ssd, timed
-from hydra import compose, initialize_config_module
-from omegaconf import OmegaConf
-from PIL import Image
+from common import composed, print_head, print_row, rows, ssd, timed
+from reference import SSD_STEPS, Samples, with_pillow
+from steps import loss, suppression, training
 from torchmetrics.detection import MeanAveragePrecision
 from torchvision import tv_tensors
 from torchvision.io import decode_image
 from torchvision.transforms import v2
+from waits import print_waits
 
 from ssd_lightning.data import DetectionDataModule
+from ssd_lightning.data.generated import generated_set
 from ssd_lightning.evaluation import COCOMetric
 from ssd_lightning.evaluation.coco import FIGURES
 from ssd_lightning.files import read_json
@@ -30,27 +32,39 @@ HELD_OUT = ["data.val=null", "data.holdout=0.1"]  # the share that the recipe ho
 SIX = ["anchors.k=1,3,6", "matcher.threshold=0.4,0.5"]
 
 
-def sweep(root):
+def sweep(options):
     """Whole commands from a cold cache, with start-up, validation, checkpoints and W&B's offline runs."""
 
     def train(launcher):
         with tempfile.TemporaryDirectory() as folder:
-            settings = f"data.root={root}", "trainer.max_epochs=1", f"hydra/launcher={launcher}", f"out={folder}/out"
+            settings = (
+                f"data.root={options.root}",
+                "trainer.max_epochs=1",
+                f"hydra/launcher={launcher}",
+                f"out={folder}/out",
+            )
             cost = ssd("train", "-m", "experiment=tutorial", "anchors.grids=[4],[4,2,1]", *SIX, *settings, cache=folder)
             return cost, [row | {"seconds": None} for row in rows(f"{folder}/out/results.csv")]
 
     # Fills the system's file cache for both sides.
-    for record in DetectionDataModule(root, val=None, holdout=0.2).catalog.split("train"):
+    for record in DetectionDataModule(options.root, val=None, holdout=0.2).catalog.split("train"):
         record.image.read_bytes()
     with tempfile.TemporaryDirectory() as folder:
-        ssd("train", "experiment=tutorial", f"data.root={root}", "trainer.max_steps=1", f"out={folder}", cache=folder)
+        ssd(
+            "train",
+            "experiment=tutorial",
+            f"data.root={options.root}",
+            "trainer.max_steps=1",
+            f"out={folder}",
+            cache=folder,
+        )
     ((ours, memory), together), ((theirs, _), alone) = train("local"), train("basic")
     assert together == alone, "sharing changed a result"
     cells = f"{ours:.0f} s, {memory:.1f} GB", f"one by one: {theirs:.0f} s"
-    return "Twelve tutorial variants, one epoch", *cells, theirs / ours
+    yield "Twelve tutorial variants, one epoch", *cells, theirs / ours
 
 
-def cache(root):
+def cache(options):
     """One epoch of the default recipe on the train split, from its first step to its checkpoint, with validation.
 
     The twelve are timed together. Alone and from images the backbone takes nearly all the time, so the cheapest of
@@ -66,7 +80,7 @@ def cache(root):
                     marks.setdefault(progress["epoch"], seconds)
             return 1 in marks
 
-        ssd("train", *settings, f"data.root={root}", *HELD_OUT, f"out={out}", cache=folder, until=note)
+        ssd("train", *settings, f"data.root={options.root}", *HELD_OUT, f"out={out}", cache=folder, until=note)
         return marks[1] - marks[0]
 
     cheapest = "anchors.grids=[10,5]", "anchors.k=1"
@@ -75,26 +89,21 @@ def cache(root):
         ours = epoch(folder, "together", "-m", "anchors.grids=[10,5],[20,10,5]", *SIX)
         theirs = 12 * epoch(folder, "alone", *cheapest, "data.cache_gb=0")
     cells = f"{ours:.0f} s", f"twelve runs from images: {theirs:.0f} s"
-    return "Twelve default variants, one epoch, warm cache", *cells, theirs / ours
+    yield "Twelve default variants, one epoch, warm cache", *cells, theirs / ours
 
 
-def augmentation(root, count=1000):
+def augmentation(options, count=1000):
     """On one core, from files to 300x300 uint8 images with their boxes. The peer gets its faster decoder."""
-    with initialize_config_module("ssd_lightning.conf", version_base="1.3"):
-        augment = build(OmegaConf.to_container(compose("train", ["augment=ssd"]).augment), "augment")
-    dataset = DetectionDataModule(root, size=300, augment=augment).train_dataloader().dataset
+    augment = build(composed("augment=ssd")["augment"], "augment")
+    dataset = DetectionDataModule(options.root, size=300, augment=augment).train_dataloader().dataset
     records = dataset.records[:count]
-    # The "ssd" policy of torchvision's detection references, and the resize that its model then does.
-    steps = [v2.RandomPhotometricDistort(), v2.RandomZoomOut({tv_tensors.Image: 117, Image.Image: 117, "others": 0})]
-    steps += [v2.RandomIoUCrop(), v2.RandomHorizontalFlip(), v2.SanitizeBoundingBoxes(), v2.Resize((300, 300))]
-    reference = v2.Compose(steps)
+    reference = v2.Compose([*SSD_STEPS, v2.Resize((300, 300))])  # the resize is what its model then does
 
     def peer(decode):
         torch.manual_seed(0)
-        for record in records:
-            record = record.only(~record.difficult)
-            boxes = tv_tensors.BoundingBoxes(record.boxes.astype("f"), format="XYXY", canvas_size=record.size[::-1])
-            reference(decode(record.image), {"boxes": boxes, "labels": torch.ones(len(boxes))})
+        samples = Samples(records, dataset.labels, reference, decode)
+        for index in range(len(samples)):
+            samples[index]
 
     def own():
         for start in range(0, len(records), 20):
@@ -104,17 +113,14 @@ def augmentation(root, count=1000):
     torch.set_num_threads(1)
     cv2.setNumThreads(0)
     own()  # fills the system's file cache for both sides
-    decoders = (
-        lambda path: Image.open(path).convert("RGB"),
-        lambda path: tv_tensors.Image(decode_image(str(path), "RGB")),
-    )
+    decoders = with_pillow, lambda path: tv_tensors.Image(decode_image(str(path), "RGB"))
     ours, theirs = timed(own)[0], min(timed(lambda decode=decode: peer(decode))[0] for decode in decoders)
     torch.set_num_threads(threads)
     rates = f"{len(records) / ours:.0f} images/s", f"torchvision: {len(records) / theirs:.0f} images/s"
-    return "Decoding and the paper's augmentation, one core", *rates, theirs / ours
+    yield "Decoding and the paper's augmentation, one core", *rates, theirs / ours
 
 
-def scoring(root, images=5000, batch=50):
+def scoring(options, images=5000, batch=50):
     """Generated boxes in COCO val's proportions: 80 classes, and for each image 7 objects and 100 detections."""
     rng, ours, theirs = np.random.default_rng(0), [], []
     for first in range(0, images, batch):
@@ -149,16 +155,26 @@ def scoring(root, images=5000, batch=50):
     own, figures = timed(lambda: score(COCOMetric([str(label) for label in range(80)]), ours))
     peer, expected = timed(lambda: score(MeanAveragePrecision(), theirs))
     assert np.allclose(figures, expected, atol=1e-3), "the figures differ"  # the peer's thresholds are float32
-    return "COCO scoring of 5,000 images", f"{own:.2f} s", f"torchmetrics: {peer:.1f} s", peer / own
+    yield "COCO scoring of 5,000 images", f"{own:.2f} s", f"torchmetrics: {peer:.1f} s", peer / own
 
 
 if __name__ == "__main__":
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (sweep, cache, augmentation, scoring)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("root", type=Path, help="the VOC2007 folder")
-    parser.add_argument("only", nargs="*", help=f"some of: {', '.join(benchmarks)}")
+    benchmarks = {each.__name__: each for each in (training, loss, suppression, augmentation, scoring, sweep, cache)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("only", nargs="*", help=f"some of: {', '.join(benchmarks)}, commands")
+    parser.add_argument("--root", type=Path, help="the VOC2007 folder; without it, a small generated set")
+    parser.add_argument("--small", type=Path, help="a small data set, on which the commands are timed too")
+    parser.add_argument(
+        "--trained", type=Path, nargs="*", default=[], help="checkpoints with the paper's loss and coder"
+    )
     options = parser.parse_args()
-    print_head("Work", "ssd_lightning", "Peer", "Ratio")
-    for name in options.only or benchmarks:
-        *cells, ratio = benchmarks[name](options.root)
-        print_row(*cells, f"{ratio:.1f}x")
+    options.root, names = options.root or generated_set(), options.only or [*benchmarks, "commands"]
+    if unknown := set(names) - {*benchmarks, "commands"}:
+        parser.error(f"there is no benchmark named {unknown.pop()}")
+    if chosen := [benchmarks[name] for name in names if name in benchmarks]:
+        print_head("Work", "ssd_lightning", "Peer", "Ratio")
+    for benchmark in chosen:
+        for *cells, ratio in benchmark(options):
+            print_row(*cells, f"{ratio:.1f}x")
+    if "commands" in names:
+        print_waits(options.small or generated_set(), options.root)

@@ -18,6 +18,7 @@ from torchvision.ops import box_iou
 from ssd_lightning.data import DetectionDataModule
 from ssd_lightning.inference.network import Network
 from ssd_lightning.model import NMS, DefaultBoxes, Predictions, SSDCoder
+from ssd_lightning.pretrained import locate
 from ssd_lightning.runs import assemble
 from ssd_lightning.runs.checkpoint import Checkpoint
 from ssd_lightning.sweep.devices import Machine
@@ -26,6 +27,7 @@ from ssd_lightning.training.hardware import best_accelerator, best_precision, ke
 DEVICE, BATCH, SIDE = torch.device(best_accelerator()), 32, 300
 ON_CPU = DEVICE.type == "cpu"
 MODELS = {"ssdlite320": ssdlite320_mobilenet_v3_large, "ssd300": ssd300_vgg16}
+SAME_NETWORK = {"ssdlite320": ["backbone.reduced_tail=true"], "ssd300": []}  # as torchvision builds it untrained
 STEPS = {"ssdlite320": (2, 10), "ssd300": (1, 2)} if ON_CPU else dict.fromkeys(MODELS, (20, 100))  # warm-up, timed
 
 
@@ -44,20 +46,24 @@ def training(options):
 
 
 def _our_rate(root, name):
-    (warm, timed), marks = STEPS[name], {}
+    (warm, timed), marks, images = STEPS[name], [], []
 
     class Clock(pl.Callback):
-        def on_train_batch_end(self, trainer, *_):
+        def on_train_batch_end(self, trainer, module, outputs, batch, index):
+            images.append(len(batch.targets))
             if trainer.global_step in (warm, warm + timed):
-                marks[trainer.global_step] = _now()
+                marks.append(_now())
+            if DEVICE.type == "cuda":  # from here to the end of the next step, waiting for the device is an error
+                watched = warm <= trainer.global_step < warm + timed - 1 and index < trainer.num_training_batches - 2
+                torch.cuda.set_sync_debug_mode("error" if watched else "default")
 
-    config = composed(f"experiment={name}", "backbone.pretrained=false")
+    config = composed(f"experiment={name}", "backbone.pretrained=false", *SAME_NETWORK[name])
     config["data"]["root"] = root
     brief = {"max_epochs": -1, "max_steps": warm + timed, "limit_val_batches": 0, "check_val_every_n_epoch": 1}
     config["trainer"] = Machine.local().settle(config["trainer"] | brief)
     data = assemble.training_data(config)
     assemble.trainer(config, [Clock()]).fit(assemble.module([config], data), data)
-    return BATCH * timed / (marks[warm + timed] - marks[warm])
+    return sum(images[warm:]) / (marks[1] - marks[0])
 
 
 def _their_rate(root, name, tuned):
@@ -116,12 +122,13 @@ def loss(options):
 def suppression(options):
     """From raw outputs for 32 images to their detections, at the paper's thresholds."""
     anchors = DefaultBoxes(assemble.recipe(composed("experiment=ssd300")).anchors).to(DEVICE)
-    cases = {"untrained": Predictions(*_random_outputs(len(anchors), 20), anchors, SSDCoder(), background=True)}
-    if options.trained:
-        network = Network(Checkpoint.load(options.trained)).to(DEVICE)
+    cases = [("untrained", Predictions(*_random_outputs(len(anchors), 20), anchors, SSDCoder(), background=True))]
+    for path in options.trained:
+        network = Network(Checkpoint.load(locate(path))).to(DEVICE)
         images = DetectionDataModule(options.root, size=network.backbone.size).dataset("test")
-        cases["trained"] = network.head(network.backbone(images.__getitems__(range(BATCH)).images.to(DEVICE)))
-    for name, raw in cases.items():
+        raw = network.head(network.backbone(images.__getitems__(range(BATCH)).images.to(DEVICE)))
+        cases.append((f"trained, {int((raw.scores > 0.01).sum()) // BATCH:,} candidates an image", raw))
+    for name, raw in cases:
         theirs, outputs = _ssd300(raw.logits.shape[2] - 1), {"cls_logits": raw.logits, "bbox_regression": raw.offsets}
         peer = partial(
             theirs.postprocess_detections, outputs, [raw.anchors.boxes * SIDE] * BATCH, [(SIDE, SIDE)] * BATCH

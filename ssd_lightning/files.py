@@ -49,13 +49,13 @@ def replacing(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
         yield file
 
 
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as file:
+def write_text(path: Path, text: str, durable: bool = True) -> None:
+    with replacing(path, durable) as file:
         file.write(text.encode(errors="backslashreplace"))
 
 
-def write_json(path: Path, content: Any) -> None:
-    write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+def write_json(path: Path, content: Any, durable: bool = True) -> None:
+    write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n", durable)
 
 
 def read_json(path: Path) -> Any:

@@ -80,8 +80,9 @@ class Detections:
     def filter(self, score: float = 0.0, classes: str | Collection[str] | None = None) -> "Detections":
         """Those that score at least `score`, and are of one of the `classes`."""
         wanted = [classes] if isinstance(classes, str) else classes
-        for name in [name for name in wanted or () if name not in self.classes]:
-            raise UserError(f"{name!r} is not a class of this detector: {suggest(name, self.classes)}")
+        for name in wanted or ():
+            if name not in self.classes:
+                raise UserError(f"{name!r} is not a class of this detector: {suggest(name, self.classes)}")
         named = torch.tensor([wanted is None or name in wanted for name in self.names], dtype=torch.bool)
         return self[(self.scores >= score) & named.to(self.scores.device)]
 

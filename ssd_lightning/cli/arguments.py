@@ -68,8 +68,8 @@ def claim(out: Path, names: Sequence[str], figure: str) -> Path:
     """A folder to write `names` and `metrics.json` in, which has them only from a command that gives this figure."""
     out = out.expanduser().resolve()
     ours = (out / "metrics.json").exists() and figure in read_json(out / "metrics.json")
-    for name in [] if ours else [name for name in (*names, "metrics.json", "run.json") if (out / name).exists()]:
-        raise UserError(f"out={out} already has a {name}, which would be replaced: choose another out.")
+    if not ours and (taken := [name for name in (*names, "metrics.json", "run.json") if (out / name).exists()]):
+        raise UserError(f"out={out} already has a {taken[0]}, which would be replaced: choose another out.")
     return out
 
 

@@ -1,6 +1,7 @@
 """`ssd compare` says how well cheap sweeps rank settings as a costly one does."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 from ssd_lightning.cli.arguments import claim, console, new_out, sweeps_and_choices
 from ssd_lightning.errors import UserError
@@ -22,7 +23,9 @@ def run(arguments: Sequence[str]) -> int:
     rows = [each.row() for each in found]
     out = claim(out or new_out(), ("comparison.csv", "comparison.png"), "comparisons")
     write_csv(out / "comparison.csv", rows)
-    points = {f"{each.sweep}\ncorrelation {each.correlation:.2f}\n{each.figure}": each.pairs[0] for each in found}
+    points = {
+        f"{each.sweep}\ncorrelation {each.correlation:.2f}\n{each.figure}": [*chain(*each.pairs)] for each in found
+    }
     plot_agreements(points, f"{reference.monitor} in {reference.name}", out / "comparison.png")
     figures = {f"{each.sweep}/{each.figure}": each.correlation for each in found}
     write_json(out / "metrics.json", {"comparisons": len(found)} | figures)

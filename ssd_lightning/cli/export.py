@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ssd_lightning.cli.arguments import call, claim, new_out
+from ssd_lightning.cli.startup import importing
 from ssd_lightning.files import replacing, write_json
 from ssd_lightning.pretrained import SHIPPED, locate
 from ssd_lightning.runs.config import build
@@ -20,13 +21,15 @@ def _export(
     checkpoint: str = SHIPPED, out: Path | None = None, trust: bool = False, nms: dict[str, Any] | None = None
 ) -> int:
     out, file = claim(out or new_out(), ("detector.onnx",), "onnx_megabytes"), locate(checkpoint)
-    from ssd_lightning.inference.export import to_onnx
-    from ssd_lightning.inference.network import Network
-    from ssd_lightning.runs.checkpoint import Checkpoint
+    with importing():
+        from ssd_lightning.inference.export import to_onnx
+        from ssd_lightning.inference.network import Network
+        from ssd_lightning.runs.checkpoint import Checkpoint
 
-    loaded = Checkpoint.load(file, trust)
+        loaded = Checkpoint.load(file, trust)
+        network = Network(loaded)
     suppression = build(loaded.config["nms"] | (nms or {}), "nms")
-    model = to_onnx(Network(loaded), loaded, suppression)
+    model = to_onnx(network, loaded, suppression)
     with replacing(out / "detector.onnx") as stream:
         stream.write(model)
     write_json(out / "metrics.json", {"onnx_megabytes": round(len(model) / 1e6, 2)})

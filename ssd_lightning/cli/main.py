@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from ssd_lightning.cli.help import COMMANDS, GENERAL
+from ssd_lightning.cli.startup import importing
 from ssd_lightning.errors import UserError, suggest
 
 _PLAIN = ("cache", "report", "compare", "predict", "export")  # these compose no config
@@ -32,7 +33,8 @@ def run(arguments: Sequence[str]) -> int:
         from ssd_lightning.cli.session import Session
 
         if command == "promote":
-            from ssd_lightning.cli.promote import promotion
+            with importing():
+                from ssd_lightning.cli.promote import promotion
 
             return Session(arguments, options, promotion(options)).run()
         return Session(arguments, options).run()

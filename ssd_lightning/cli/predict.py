@@ -10,6 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from ssd_lightning.cli.arguments import call, claim, new_out
+from ssd_lightning.cli.startup import importing
 from ssd_lightning.errors import UserError, listing
 from ssd_lightning.files import replacing, write_json
 from ssd_lightning.pretrained import SHIPPED
@@ -35,10 +36,11 @@ def _predict(
     if source is None or not (source := Path(os.path.abspath(source.expanduser()))).exists():  # noqa: PTH100
         found = f"source={source} does not exist" if source else "ssd predict needs a source"
         raise UserError(f"{found}: set source=PATH to an image, a folder of images or a video.")
-    from ssd_lightning.data.images import IMAGE_SUFFIXES
-    from ssd_lightning.data.layout import walk
-    from ssd_lightning.inference.annotate import Annotator
-    from ssd_lightning.inference.detector import Detector
+    with importing():
+        from ssd_lightning.data.images import IMAGE_SUFFIXES
+        from ssd_lightning.data.layout import walk
+        from ssd_lightning.inference.annotate import Annotator
+        from ssd_lightning.inference.detector import Detector
 
     out = claim(out or new_out(), ("annotated", "detections.json"), "frames_per_second")
     copies = out / "annotated"
@@ -52,7 +54,8 @@ def _predict(
     if any(copies in path.resolve().parents for path in files):
         raise UserError(f"The annotated copies in {copies} would replace source={source}: choose another out.")
     began = time.time()
-    detector = Detector(checkpoint, device, trust, bfloat16, **nms or {})
+    with importing():
+        detector = Detector(checkpoint, device, trust, bfloat16, **nms or {})
 
     start = time.perf_counter()
     with (

@@ -19,6 +19,7 @@ from ssd_lightning import limits
 from ssd_lightning.cli.arguments import console
 from ssd_lightning.cli.composer import Composer, task_overrides
 from ssd_lightning.cli.spelling import refuse_misspelt
+from ssd_lightning.cli.startup import importing
 from ssd_lightning.commands.names import ENTRIES
 from ssd_lightning.errors import UserError
 from ssd_lightning.runs.config import build, without
@@ -26,7 +27,7 @@ from ssd_lightning.runs.folder import Run
 from ssd_lightning.sweep.jobs import Job
 
 if TYPE_CHECKING:
-    from ssd_lightning.commands.base import Command
+    from ssd_lightning.sweep.command import Command
 
 Batch = Sequence[Sequence[str]]
 _LOCAL = "ssd_lightning.sweep.local.LocalExecutor"
@@ -62,14 +63,15 @@ class Session:
         ours = launcher["_target_"].endswith(".GroupLauncher")
         if composer.sweeping and ours and launcher["executor"] == _LOCAL and self.name != "anchors":
             # Workers are forked from a process that has imported everything, which it does while we check the jobs.
-            multiprocessing.set_forkserver_preload(["ssd_lightning.runs.train", "ssd_lightning.sweep.worker"])
+            multiprocessing.set_forkserver_preload(["ssd_lightning.cli.preload"])
             multiprocessing.forkserver.ensure_running()
 
-        from ssd_lightning.sweep.sweep import Sweep
+        with importing():
+            from ssd_lightning.sweep.sweep import Sweep
 
+            command = self._command or pkgutil.resolve_name(f"ssd_lightning.commands.{self.entry.command}")()
         settings = without(launcher, "executor") | {"_target_": launcher["executor"]} if ours else {"_target_": _LOCAL}
         executor, out = build(settings, "hydra.launcher"), Path(str(composer.setting("out"))).expanduser().resolve()
-        command = self._command or pkgutil.resolve_name(f"ssd_lightning.commands.{self.entry.command}")()
         with Sweep(command, executor, out, not composer.sweeping, self.console) as self.sweep:
             try:
                 if composer.sweeping:

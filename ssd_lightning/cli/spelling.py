@@ -11,6 +11,7 @@ from itertools import product
 from pathlib import Path
 
 from ssd_lightning.cli.composer import Composer, task_overrides
+from ssd_lightning.errors import UserError
 from ssd_lightning.runs.config import Config, merged
 from ssd_lightning.sweep.jobs import unknown_part
 
@@ -39,13 +40,14 @@ def refuse_misspelt(composer: Composer, top: Sequence[str]) -> None:
         else [str(each.input_line)]
         for each in groups
     ]
-    errors = {}
+    errors: dict[str, UserError] = {}
     for chosen in product(*choices):
         config = merged({"nms": {"_target_": f"{_OURS}model.NMS"}}, composer.unresolved(chosen))
-        errors |= {key: unknown_part(config, top, key, _settings) for key in keys if errors.get(key, True)}
-        if not any(errors.values()):
+        unknown = {key: found[1] for key in keys if (found := unknown_part(config, top, key, _settings))}
+        if not (keys := list(unknown)):  # each is read by some variant
             return
-    raise next(found[1] for found in errors.values() if found)
+        errors = unknown | errors
+    raise errors[keys[0]]
 
 
 def _settings(node: Config, key: str) -> list[str] | None:
@@ -62,7 +64,8 @@ def settings_in_source(target: str) -> list[str] | None:
             return settings_in_source(f"{resolve_name('.' * node.level + (node.module or ''), module)}.{name}")
         if isinstance(node, ast.ClassDef) and node.name == name:
             for init in (each for each in node.body if isinstance(each, ast.FunctionDef) and each.name == "__init__"):
-                return [each.arg for each in init.args.args[1:] + init.args.kwonlyargs * (not module.startswith(_OURS))]
+                by_name = [] if module.startswith(_OURS) else init.args.kwonlyargs
+                return [each.arg for each in init.args.args[1:] + by_name]
             inherited = [
                 key for base in node.bases for key in settings_in_source(f"{module}.{ast.unparse(base)}") or []
             ]

@@ -6,16 +6,17 @@ import torch
 from rich.console import RenderableType
 
 from ssd_lightning.analysis.judge import judge
-from ssd_lightning.commands.base import Command, labels_only
+from ssd_lightning.commands.labels import labels_only
 from ssd_lightning.errors import UserError, listing
 from ssd_lightning.model import Anchors, DefaultBoxes
 from ssd_lightning.report.terminal import plain_table
-from ssd_lightning.runs.anchors import forget_labels, judge_group, labels_of
 from ssd_lightning.runs.config import Config, build
 from ssd_lightning.runs.folder import Run, read_csv
 from ssd_lightning.settings import Count, Whole, checked
+from ssd_lightning.sweep.command import Command
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.jobs import Job
+from ssd_lightning.work.anchors import forget_labels, judge_group, labels_of
 
 _TITLES = {
     **{"objects": "objects", "mean_best_iou": "best IoU", "recall": "recall"},
@@ -40,8 +41,8 @@ class Judge(Command):
 
     def complete(self, config: Config, typed: Collection[str]) -> Config:
         options = _options(**{key: config[key] for key in ("fit", "budget", "augmented", "seed") if key in config})
-        for key in [] if options["augmented"] else [key for key in typed if key.split(".")[0] in ("augment", "seed")]:
-            raise UserError(f"{key} has no effect on the labels as they are: add augmented=true.")
+        if not options["augmented"] and (idle := [key for key in typed if key.split(".")[0] in ("augment", "seed")]):
+            raise UserError(f"{idle[0]} has no effect on the labels as they are: add augmented=true.")
         parts = {key: config[key] for key in ("anchors", "matcher", *["augment"] * options["augmented"])}
         return labels_only(config) | parts | options | {"monitor": "fitted/" * options["fit"] + "mean_best_iou"}
 

@@ -4,13 +4,14 @@ from collections.abc import Collection
 
 from rich.console import RenderableType
 
-from ssd_lightning.commands.base import Command, labels_only, require_objects
+from ssd_lightning.commands.labels import labels_only, require_objects
 from ssd_lightning.files import digest
 from ssd_lightning.runs.config import Config, build
 from ssd_lightning.runs.folder import Run
-from ssd_lightning.runs.survey import survey
+from ssd_lightning.sweep.command import Command
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.jobs import Job
+from ssd_lightning.work.survey import survey
 
 
 class Survey(Command):

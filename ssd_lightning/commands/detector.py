@@ -2,12 +2,12 @@
 
 from collections.abc import Collection
 
-from ssd_lightning.commands.base import Command
 from ssd_lightning.errors import UserError
 from ssd_lightning.runs import assemble
 from ssd_lightning.runs.checkpoint import Card
 from ssd_lightning.runs.config import Config
 from ssd_lightning.runs.length import settle_length
+from ssd_lightning.sweep.command import Command
 from ssd_lightning.sweep.devices import Machine
 
 
@@ -21,5 +21,5 @@ class DetectorCommand(Command):
 
 
 def require_same_holdout(card: Card, typed: Collection[str]) -> None:
-    for key in {"data.holdout", "data.seed"} & set(typed) if card.held_out and "data.root" not in typed else ():
-        raise UserError(f"{key} would validate on images that the checkpoint was trained on: remove it.")
+    if card.held_out and "data.root" not in typed and (keys := {"data.holdout", "data.seed"} & set(typed)):
+        raise UserError(f"{min(keys)} would validate on images that the checkpoint was trained on: remove it.")

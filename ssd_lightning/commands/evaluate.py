@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from ssd_lightning.commands.base import absolute
 from ssd_lightning.commands.detector import DetectorCommand, require_same_holdout
 from ssd_lightning.data.detections import detection_files, read_detections
 from ssd_lightning.errors import UserError
@@ -12,9 +11,10 @@ from ssd_lightning.inference.exported import Exported, open_detector
 from ssd_lightning.pretrained import locate
 from ssd_lightning.runs.checkpoint import Card
 from ssd_lightning.runs.config import Config, build, merged, without
-from ssd_lightning.runs.evaluate import evaluate_group, saved_split
+from ssd_lightning.sweep.command import absolute
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.jobs import Job
+from ssd_lightning.work.evaluate import evaluate_group, saved_split
 
 
 class Eval(DetectorCommand):

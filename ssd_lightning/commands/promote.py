@@ -35,8 +35,8 @@ class Promote(Train):
 
     def settings(self, typed: Sequence[str]) -> list[str]:
         """Those of the whole sweep, but for its checkpoints."""
-        for key in (key for text in typed if (key := text.lstrip("+").partition("=")[0]) in _SETTLED):
-            raise UserError(f"{key} is settled by the sweep that is promoted: change it in that sweep.")
+        if settled := {text.lstrip("+").partition("=")[0] for text in typed} & set(_SETTLED):
+            raise UserError(f"{min(settled)} is settled by the sweep that is promoted: change it in that sweep.")
         given = [text.lstrip("+").lower() for text in typed]
         unread = ["backbone"] * ("backbone.frozen=true" in given)
         unread += ["augment"] * any(text.startswith("augment=") for text in given)

@@ -12,11 +12,11 @@ from ssd_lightning.data import geometry
 from ssd_lightning.errors import UserError
 from ssd_lightning.runs import assemble
 from ssd_lightning.runs.config import Config, ranks, targets
-from ssd_lightning.runs.explain import chosen_image, explain
 from ssd_lightning.runs.folder import Run
-from ssd_lightning.runs.rate import find_rate
 from ssd_lightning.settings import Fraction, checked
 from ssd_lightning.sweep.jobs import Job
+from ssd_lightning.work.explain import chosen_image, explain
+from ssd_lightning.work.rate import find_rate
 
 
 @checked
@@ -51,9 +51,9 @@ class Explain(Train):
             config["score"] = round(checkpoint.score, 2) if config["score"] is None else config["score"]
             augment = checkpoint.config.get("augment")
             if augment and not any(key.split(".")[0] in ("augment", "experiment") for key in typed):
-                for target in [] if config["trust"] is True else _foreign_steps(augment):
+                if config["trust"] is not True and (foreign := _foreign_steps(augment)):
                     raise UserError(
-                        f"The checkpoint's augment would run {target}: add trust=true, or type an augment=."
+                        f"The checkpoint's augment would run {foreign[0]}: add trust=true, or type an augment=."
                     )
                 config["augment"] = augment
         return config

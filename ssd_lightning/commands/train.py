@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
-from ssd_lightning.commands.base import require_objects
 from ssd_lightning.commands.detector import DetectorCommand, require_same_holdout
+from ssd_lightning.commands.labels import require_objects
 from ssd_lightning.errors import UserError, suggest
 from ssd_lightning.evaluation.scorer import headline_figures
 from ssd_lightning.model import DefaultBoxes
@@ -13,10 +13,10 @@ from ssd_lightning.runs import assemble
 from ssd_lightning.runs.config import Config, build, copied, ranks, without
 from ssd_lightning.runs.length import settle_length
 from ssd_lightning.runs.network import head_of
-from ssd_lightning.runs.train import train_group, with_start
 from ssd_lightning.runs.transfer import load_head
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.jobs import Job
+from ssd_lightning.work.train import train_group, with_start
 
 
 class Train(DetectorCommand):
@@ -73,8 +73,8 @@ class Train(DetectorCommand):
             read, labels, config["augment"], config["checkpoint"]
         )
         config["trainer"] = settle_length(config["trainer"], images)
-        for key in {"data.seed", "data.holdout"} & set(job.swept) if not holds_out else ():
-            raise UserError(f"{key} has no effect beside a validation split: add data.val=null, or sweep seed.")
+        if not holds_out and (idle := {"data.seed", "data.holdout"} & set(job.swept)):
+            raise UserError(f"{min(idle)} has no effect beside a validation split: add data.val=null, or sweep seed.")
         self._check_network(config, classes)
         monitors = [f"val/{name}" for name in headline_figures(scoring)]
         config["monitor"] = config["monitor"] or monitors[0]

@@ -1,7 +1,6 @@
 """Class-wise non-maximum suppression for a batch."""
 
 import math
-from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -30,43 +29,49 @@ class NMS:
     top: Count = 200
 
     @torch.no_grad()
+    def __call__(self, boxes: Tensor, scores: Tensor) -> Detections:
+        """Detections, best first in each image, from boxes [B, A, 4] in fractions of it and scores [B, A, C]."""
+        classes, scores = scores.shape[2], scores.float().flatten(1).nan_to_num(0)
+        scores, pairs = scores.topk(min(self.candidates, int((scores > self.score).sum(dim=1).max())), dim=1)
+        anchor = pairs // classes
+        boxes = boxes.float().gather(1, anchor[..., None].expand(-1, -1, 4))
+        return self._suppress(boxes, scores.where(scores > self.score, 0), pairs % classes, anchor)
+
+    @torch.no_grad()
     def detect(self, predictions: Predictions) -> Detections:
-        """What calling it on their boxes and scores gives, but only the few that may pass `score` are decoded."""
+        """The same from a head's outputs. A CPU decodes only the few boxes that may pass `score`."""
         logits, background = predictions.logits, predictions.background
+        if not logits.is_cpu:
+            return self(predictions.boxes, predictions.scores)
         # A score is at most the exponential of its logit, less the background's if there is one.
         least = (logits[..., :1] if background else 0) + math.log(max(self.score, 1e-45)) - 1e-3
         image, anchor = (logits - least).relu_()[..., background:].sum(dim=2).nonzero(as_tuple=True)
-        some = predictions.at(image, anchor)
-        return self._suppress(some.boxes, some.scores, anchor, image.bincount(minlength=len(logits)).tolist())
+        likely = predictions.at(image, anchor)
+        scores, classes = likely.scores.flatten(), likely.scores.shape[1]
+        pairs, entering = self._candidates(scores.numpy(), np.bincount(image, minlength=len(logits)) * classes)
+        rows = pairs // classes
+        return self._suppress(
+            F.embedding(rows, likely.boxes), scores[pairs].where(entering, 0), pairs % classes, anchor[rows]
+        )
 
-    @torch.no_grad()
-    def __call__(self, boxes: Tensor, scores: Tensor) -> Detections:
-        """Detections, best first in each image, from boxes [B, A, 4] in fractions of it and scores [B, A, C]."""
-        images, count, _ = boxes.shape
-        anchor = torch.arange(count, device=boxes.device).repeat(images)
-        return self._suppress(boxes.flatten(0, 1), scores.flatten(0, 1), anchor, [count] * images)
+    def _candidates(self, scores: np.ndarray, counts: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Of packed scores, so many `counts` for each image: the candidates' places [B, N], and which are real."""
+        chosen = []
+        for start, end in pairwise(np.cumsum([0, *counts])):
+            places = start + np.flatnonzero(scores[start:end] > self.score)
+            if len(places) > self.candidates:
+                places = np.sort(places[np.argpartition(-scores[places], self.candidates)[: self.candidates]])
+            chosen.append(places)
+        lengths = np.array([len(places) for places in chosen])
+        entering = np.arange(lengths.max()) < lengths[:, None]
+        padded = np.zeros(entering.shape, np.int64)
+        padded[entering] = np.concatenate(chosen)
+        return torch.from_numpy(padded), torch.from_numpy(entering)
 
-    def _suppress(self, boxes: Tensor, scores: Tensor, anchor: Tensor, counts: Sequence[int]) -> Detections:
-        """The rows are packed, so many `counts` for each image. A GPU sends them over once, and not image by image."""
-        device, classes, bounds = boxes.device, scores.shape[1], np.cumsum([0, *counts]) * scores.shape[1]
-        boxes, scores = boxes.float().clamp(0, 1).cpu(), scores.float().flatten().cpu()
-        flat = scores.numpy()
-        entering = [start + self._entering(flat[start:end]) for start, end in pairwise(bounds)]
-        lengths = np.array([len(each) for each in entering])
-        filled = np.arange(lengths.max()) < lengths[:, None]
-        pairs = np.zeros(filled.shape, np.int64)
-        pairs[filled] = np.concatenate(entering)
-        rows, labels = (torch.from_numpy(each) for each in np.divmod(pairs, classes))
-        apart = F.embedding(rows, boxes) + 2.0 * labels[..., None]  # boxes of different classes never touch
-        kept = greedy(apart.numpy(), np.where(filled, flat[pairs], 0), self.iou, self.top)
-        image, place = torch.from_numpy(kept).T
-        rows, labels = rows[image, place], labels[image, place]
-        columns = boxes[rows], scores[rows * classes + labels], labels, image
-        return Detections(*(column.to(device) for column in columns), anchor=anchor[rows])
-
-    def _entering(self, scores: np.ndarray) -> np.ndarray:
-        """The places of an image's candidates."""
-        places = np.flatnonzero(scores > self.score)
-        if len(places) > self.candidates:
-            places = np.sort(places[np.argpartition(-scores[places], self.candidates)[: self.candidates]])
-        return places
+    def _suppress(self, boxes: Tensor, scores: Tensor, labels: Tensor, anchor: Tensor) -> Detections:
+        """Each image's candidates, [B, N], padded with scores of 0."""
+        boxes = boxes.clamp(0, 1)
+        apart = boxes + 2.0 * labels[..., None]  # boxes of different classes never touch
+        kept = greedy(apart.cpu().numpy(), scores.cpu().numpy(), self.iou, self.top)
+        rows = image, _ = torch.from_numpy(kept).to(boxes.device).long().unbind(1)
+        return Detections(boxes[rows], scores[rows], labels[rows], image, anchor=anchor[rows])

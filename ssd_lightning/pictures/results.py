@@ -12,18 +12,20 @@ _MOST_NAMED = 10  # lines, which is how many colours there are
 class Score(NamedTuple):
     level: str
     mean: float
-    margin: float
+    margin: float | None
     seeds: Sequence[float]
 
 
 def plot_scores(lines: Mapping[str, Sequence[Score]], levels: Sequence[str], key: str, figure: str, path: Path) -> None:
     """`levels` are the values of `key`, and each line is a choice of the other keys."""
-    with panels(path, f"{figure}: means, their 95% intervals, and each seed", size=(9, 4.2)) as [axes]:
+    bars = all(score.margin is not None for scores in lines.values() for score in scores)
+    title = f"{figure}: means, their 95% intervals, and each seed" if bars else figure
+    with panels(path, title, size=(9, 4.2)) as [axes]:
         for number, (name, scores) in enumerate(lines.items()):
             shift, colour = 0.36 * ((number + 0.5) / len(lines) - 0.5), f"C{number}"
             scores = sorted(scores, key=lambda score: levels.index(score.level))
             x = [levels.index(score.level) + shift for score in scores]
-            means, margins = [score.mean for score in scores], [score.margin for score in scores]
+            means, margins = [score.mean for score in scores], [score.margin or 0 for score in scores]
             axes.plot(x, means, "o-", color=colour, label=name, markersize=5, linewidth=1.3)
             axes.errorbar(x, means, margins, fmt="none", ecolor=colour, alpha=0.3, elinewidth=3)
             for place, score in zip(x, scores, strict=True):

@@ -1,9 +1,9 @@
 """How well cheap sweeps rank the same settings as a costly one does."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import permutations
 from statistics import NormalDist, fmean
 from typing import Any
 
@@ -24,11 +24,13 @@ class Agreement:
     """Attributes:
     pairs: For each setting, its figure and its score in the reference. Where seeds are compared, one list for
         each two of them.
+    trainings: How many of the settings were trained apart. Those that differ only in `nms` count once.
     """
 
     sweep: str
     figure: str
     pairs: list[list[tuple[float, float]]]
+    trainings: int
 
     @property
     def correlation(self) -> float:
@@ -39,7 +41,7 @@ class Agreement:
     @property
     def interval(self) -> tuple[float, float]:
         """Over the choice of settings, by Fisher's transformation with Bonett and Wright's (2000) variance."""
-        count, found = len(self.pairs[0]), self.correlation
+        count, found = self.trainings, self.correlation
         largest = 1 - 6 / (count**3 - count)  # half a swap from a perfect ranking, whose interval would be empty
         centre = math.atanh(min(max(found, -largest), largest))
         margin = NormalDist().inv_cdf(1 - RISK / 2) * math.sqrt((1 + found**2 / 2) / (count - 3))
@@ -53,29 +55,37 @@ class Agreement:
 
     def row(self) -> dict[str, Any]:
         low, high = self.interval
-        named = {"sweep": self.sweep, "figure": self.figure, "settings": len(self.pairs[0])}
+        named = {"sweep": self.sweep, "figure": self.figure, "settings": self.trainings}
         return named | {"correlation": self.correlation, "low": low, "high": high, "regret": self.regret}
 
 
 def agreements(reference: Study, others: Sequence[Study]) -> Iterator[Agreement]:
-    """First that between the reference's own seeds, if it has several."""
-    scores = [variant.scores(reference.monitor) for variant in reference.scored]
-    if len(scores) >= _FEWEST and len(seeds := sorted(set(scores[0]).intersection(*scores))) > 1:
-        pairs = [[(each[a], each[b]) for each in scores] for a, b in combinations(seeds, 2)]
-        yield Agreement(f"{reference.name}, seed against seed", reference.monitor, pairs)
-    for other in others:
+    """First that between single runs of the reference, if it has several seeds."""
+    scores, count = [variant.scores(reference.monitor) for variant in reference.scored], _trainings(reference.scored)
+    if count >= _FEWEST and len(seeds := sorted(set(scores[0]).intersection(*scores))) > 1:
+        pairs = [[(each[a], each[b]) for each in scores] for a, b in permutations(seeds, 2)]
+        yield Agreement(f"{reference.name}, one seed against another", reference.monitor, pairs, count)
+    names = [other.name for other in others]
+    for number, other in enumerate(others, start=1):
         keys = [key for key in reference.keys if key in other.keys]
-        theirs, ours = _by_setting(reference, keys), _by_setting(other, keys)
-        if len(shared := [setting for setting in theirs if setting in ours]) < _FEWEST:
-            found = f"{other.name} and {reference.name} have {len(shared)} finished settings in common"
+        costly, cheap = _by_setting(reference, keys), _by_setting(other, keys)
+        shared = [setting for setting in costly if setting in cheap]
+        if (count := _trainings(costly[setting] for setting in shared)) < _FEWEST:
+            found = f"{other.name} and {reference.name} have {count} finished settings in common"
             raise UserError(f"{found}: sweep the same values of the same keys in both, at least {_FEWEST} settings.")
+        name = other.name if names.count(other.name) == 1 else f"{other.name} ({number})"
         for figure in _FROM_LABELS if other.monitor in _FROM_LABELS else [other.monitor]:
-            pairs = [[(ours[each].metrics[figure], theirs[each].metrics[reference.monitor]) for each in shared]]
-            yield Agreement(other.name, figure, pairs)
+            pairs = [[(cheap[each].metrics[figure], costly[each].metrics[reference.monitor]) for each in shared]]
+            yield Agreement(name, figure, pairs, count)
+
+
+def _trainings(variants: Iterable[Variant]) -> int:
+    return len({variant.training for variant in variants})
 
 
 def _by_setting(study: Study, keys: Sequence[str]) -> dict[tuple[Any, ...], Variant]:
     found = {tuple(variant.cells[key] for key in keys): variant for variant in study.scored}
-    for key in [key for key in study.keys if key not in keys] if len(found) < len(study.scored) else []:
+    if len(found) < len(study.scored):
+        key = next(key for key in study.keys if key not in keys and len(study.levels(key)) > 1)
         raise UserError(f"{study.name} sweeps {key}, and the other does not: choose one value, with {key}=VALUE.")
     return found

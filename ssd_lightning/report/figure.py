@@ -1,6 +1,5 @@
 """`scores.png`"""
 
-import math
 from collections import defaultdict
 from pathlib import Path
 
@@ -16,9 +15,8 @@ def write_scores(study: Study, path: Path) -> None:
     across, lines = max(reversed(varied), key=lambda key: len(study.levels(key)), default=""), defaultdict(list)
     for variant in (variant for variant in study.variants if variant.score is not None):
         name = " ".join(f"{key}={variant.cells[key]}" for key in varied if key != across and variant.cells[key] != "")
-        margin = variant.margin if math.isfinite(variant.margin or 0) else None
         seeds = list(variant.scores(study.monitor).values())
         lines[name].append(
-            Score(str(variant.cells.get(across, "")), variant.metrics[study.monitor], margin or 0, seeds)
+            Score(str(variant.cells.get(across, "")), variant.metrics[study.monitor], variant.bar, seeds)
         )
     plot_scores(lines, [*map(str, study.levels(across))] if across else [""], across, study.monitor, path)

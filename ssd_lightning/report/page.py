@@ -1,7 +1,6 @@
 """`report.html` and `variants.csv`."""
 
 import base64
-import re
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -10,7 +9,7 @@ from ssd_lightning.files import write_text
 from ssd_lightning.pages import render
 from ssd_lightning.report.plots import KIND_COLOURS, featured, plots
 from ssd_lightning.report.study import Study
-from ssd_lightning.report.table import number, rows
+from ssd_lightning.report.table import class_of, number, rows
 from ssd_lightning.report.variant import Variant
 from ssd_lightning.report.words import conclusion
 from ssd_lightning.runs.folder import write_csv
@@ -49,9 +48,9 @@ def _classes(variants: list[Variant]) -> dict[str, list[float | None]]:
     found: list[dict[str, float]] = [{} for _ in variants]
     for aps, variant in zip(found, variants, strict=True):
         for name, value in variant.metrics.items():
-            if found_ := re.fullmatch(r".*?/(voc07_ap|voc_ap|ap)/(.*)", name, re.DOTALL):
-                aps |= {} if found_[1] == "voc_ap" else {found_[2]: value}
-    return {name: [aps.get(name) for aps in found] for name in {name: 0 for aps in found for name in aps}}
+            if (class_ := class_of(name)) is not None:
+                aps[class_] = value
+    return {name: [aps.get(name) for aps in found] for name in dict.fromkeys(name for aps in found for name in aps)}
 
 
 def _origins(variant: Variant) -> dict[str, list[dict[str, Any]]]:

@@ -97,7 +97,7 @@ def _costs(study: Study) -> Iterator[tuple[str, Plot]]:
     for title, cost in costs.items():
         variants = [variant for variant in study.scored if cost(variant)]
         if len(set(x := [cost(variant) or 0 for variant in variants])) > 1:
-            margins = [variant.margin if np.isfinite(variant.margin or 0) else None for variant in variants]
+            margins = [variant.bar for variant in variants]
             bars = {"error_y": {"array": margins, "color": "#d0d7de", "width": 0, "visible": len(variants) <= 30}}
             labels = [f"#{variant.number}" if len(variants) <= 6 or variant in named else "" for variant in variants]
             trace = _points(variants, x, mode="markers+text", text=labels, textposition="middle right", **bars)
@@ -132,7 +132,7 @@ def _precision(variants: Sequence[Variant]) -> Plot:
         found = [each for table in tables for key, each in table.items() if name in (None, key)]
         return np.mean(found, axis=0).round(3).tolist() if found else []
 
-    names = list({name: 0 for variant in variants for name in variant.evidence[0]["diagnosis"]["precision"]})
+    names = list(dict.fromkeys(name for variant in variants for name in variant.evidence[0]["diagnosis"]["precision"]))
     choices = [
         {
             "label": escaped(name or "Mean of the classes"),

@@ -92,7 +92,7 @@ class Study:
     def _name_variants(self, by_sweep: list[list[Variant]]) -> list[str]:
         """By the swept keys, those that a whole sweep set otherwise than the rest, and any more that it takes."""
         runs = [run for variant in self.variants for run in variant.runs]
-        keys = [key for key in {key: 0 for run in runs for key in run.swept} if key != "seed"]
+        keys = [key for key in dict.fromkeys(key for run in runs for key in run.swept) if key != "seed"]
         fixed = [
             {key: value for key, value in variants[0].facts.items() if key not in varying}
             for variants in by_sweep
@@ -108,7 +108,9 @@ class Study:
                 alike[json.dumps(variant.cells)].append(variant)
             return list(alike.values())
 
-        keys += {key: 0 for variants in name() for key in _differing(v.facts for v in variants) if key not in keys}
+        keys += dict.fromkeys(
+            key for variants in name() for key in _differing(v.facts for v in variants) if key not in keys
+        )
         name()
         return keys
 
@@ -148,14 +150,19 @@ def choose(folders: Sequence[Path], only: Mapping[str, Sequence[str]]) -> list[l
         if key not in known:
             raise unknown_key(key, ["out", *known])
         values = dict.fromkeys(label(each[key]) for each in chain(*settings) if key in each)
-        for value in (value for value in wanted if value not in values):
-            raise UserError(f"No run has {key}={value}: {suggest(value, values)}")
+        if absent := [value for value in wanted if value not in values]:
+            raise UserError(f"No run has {key}={absent[0]}: {suggest(absent[0], values)}")
+        for run in chain(*sweeps):
+            if key not in run.swept and isinstance(run.config.get(key), dict):  # a config does not name its choices
+                raise UserError(
+                    f"{run.sweep} does not sweep {key}: leave it out, or choose by a key such as {key}._target_."
+                )
         sweeps = [
             [run for run, each in zip(runs, own, strict=True) if key not in each or label(each[key]) in wanted]
             for runs, own in zip(sweeps, settings, strict=True)
         ]
-    for folder in (folder for folder, runs in zip(folders, sweeps, strict=True) if not runs):
-        raise UserError(f"No run of {folder} has those values: leave it out.")
+    if [] in sweeps:
+        raise UserError(f"No run of {folders[sweeps.index([])]} has those values: leave it out.")
     return sweeps
 
 
@@ -175,7 +182,7 @@ def _environment(run: Run) -> Config:
 
 def _differing(configs: Iterable[Config]) -> list[str]:
     configs = list(configs)
-    keys = {key: 0 for config in configs for key in config}
+    keys = dict.fromkeys(key for config in configs for key in config)
     return [key for key in keys if any(config.get(key) != configs[0].get(key) for config in configs)]
 
 

@@ -1,5 +1,6 @@
 """A study's table: a row for each variant, for the page, the terminal, W&B and `variants.csv` alike."""
 
+import re
 from typing import Any
 
 from ssd_lightning.report.study import Study
@@ -16,7 +17,9 @@ def rows(study: Study) -> list[dict[str, Any]]:
     promoted = sorted((v for v in study.variants if v.before is not None), key=lambda v: -(v.before or 0))
     full = [_row(study, variant, promoted) for variant in study.ranked]
     names = [
-        name for name in {name: 0 for row in full for name in row} if any(row.get(name) is not None for row in full)
+        name
+        for name in dict.fromkeys(name for row in full for name in row)
+        if any(row.get(name) is not None for row in full)
     ]
     return [{name: row.get(name) for name in names} for row in full]
 
@@ -38,6 +41,12 @@ def _row(study: Study, variant: Variant, promoted: list[Variant]) -> dict[str, A
         | {"seeds": len(variant.finished) if any(len(other.runs) > 1 for other in study.variants) else None}
         | {"status": None if variant.status == "finished" else variant.status}
     )
+
+
+def class_of(figure: str) -> str | None:
+    """The class whose AP a figure is, by the rule that ranks its data set."""
+    found = re.fullmatch(r".*?/(voc07_ap|voc_ap|ap)/(.*)", figure, re.DOTALL)
+    return found[2] if found and found[1] != "voc_ap" else None
 
 
 def number(value: Any) -> str:

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ssd_lightning.report.study import Study
-from ssd_lightning.report.table import number, rows
+from ssd_lightning.report.table import class_of, number, rows
 from ssd_lightning.runs.folder import Run
 
 _MOST_ROWS = 30
@@ -47,8 +47,7 @@ def figures_table(run: Run) -> Table:
     table = Table(box=None, show_header=False, pad_edge=False)
     table.add_column()
     table.add_column(justify="right")
-    per_class = ("/voc07_ap/", "/ap/")
-    for name, value in sorted(run.metrics.items(), key=lambda item: not any(part in item[0] for part in per_class)):
+    for name, value in sorted(run.metrics.items(), key=lambda item: class_of(item[0]) is None):
         if "/voc_ap/" not in name:
             table.add_row(Text(name), number(value))
     return table

@@ -1,6 +1,7 @@
 """A variant is the runs that differ only in their seed."""
 
 import json
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -47,6 +48,11 @@ class Variant:
         """For a plot's legend."""
         parts = (f"{key.rpartition('.')[2]}={value}" for key, value in self.cells.items() if value != "")
         return " ".join([f"#{self.number}", *parts]).replace(" from=", " ")
+
+    @property
+    def bar(self) -> float | None:
+        """The margin, if it can be drawn."""
+        return self.margin if self.margin is not None and math.isfinite(self.margin) else None
 
     @property
     def runs(self) -> list[Run]:
@@ -111,5 +117,7 @@ def cell(value: Any) -> Any:
 
 
 def _means(rows: list[Figures]) -> Figures:
-    values = {name: [row[name] for row in rows if name in row] for name in {name: 0 for row in rows for name in row}}
+    values = {
+        name: [row[name] for row in rows if name in row] for name in dict.fromkeys(name for row in rows for name in row)
+    }
     return {name: each[0] if len(set(each)) == 1 else fmean(each) for name, each in values.items()}

@@ -46,8 +46,8 @@ class Card:
         parts = self.for_evaluation()
         foreign = [target for key, target in targets(parts) if not _is_component(key, target)]
         foreign += [name for key in _FOR_EVALUATION if ":" in (name := str(parts[key].get("name")))]
-        for stranger in [] if trust else foreign:
-            raise UserError(f"{file} would run {stranger}, which is not ours: if you trust it, add trust=true.")
+        if foreign and not trust:
+            raise UserError(f"{file} would run {foreign[0]}, which is not ours: if you trust it, add trust=true.")
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Checkpoint(Card):
         try:
             content = torch.load(file, map_location="cpu", weights_only=True)
             if "ssd_lightning" not in content:
-                from ssd_lightning.pretrained.torchvision import converted
+                from ssd_lightning.runs.conversion import converted
 
                 content = {"ssd_lightning": FORMAT} | converted(content)
             version = content["ssd_lightning"]

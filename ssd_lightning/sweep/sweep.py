@@ -7,7 +7,6 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from rich.console import Console
 
-from ssd_lightning.commands.base import Command
 from ssd_lightning.errors import UserError, describe
 from ssd_lightning.report.page import write_report
 from ssd_lightning.report.study import Study
@@ -15,6 +14,7 @@ from ssd_lightning.report.terminal import ranked_table
 from ssd_lightning.runs.config import build, ranks
 from ssd_lightning.runs.folder import Group, Run
 from ssd_lightning.runs.loggers import sync_command
+from ssd_lightning.sweep.command import Command
 from ssd_lightning.sweep.display import display
 from ssd_lightning.sweep.executor import Executor
 from ssd_lightning.sweep.jobs import Job, require_read

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_weight
 
 Pair = tuple[int, int]
 
@@ -66,7 +67,7 @@ def _of_weight(gradient: Tensor, input: Tensor, weight: Tensor, stride: Pair, pa
     """Each channel of each image, convolved with its own gradient, gives that image's share."""
     (images, channels, *cells), (height, width) = input.shape, weight.shape[2:]
     if max(height, width) <= 3:
-        return nn.grad.conv2d_weight(input, weight.shape, gradient, stride, padding, groups=channels)
+        return conv2d_weight(input, weight.shape, gradient, stride, padding, groups=channels)
     side_by_side = input.permute(2, 3, 0, 1).reshape(1, *cells, -1).permute(0, 3, 1, 2)
     filters = gradient.reshape(-1, 1, *gradient.shape[2:])
     shares = F.conv2d(side_by_side, filters, None, 1, padding, stride, images * channels)

@@ -30,11 +30,14 @@ def best_memory_format(accelerator: str, precision: str) -> torch.memory_format:
     return torch.channels_last if pays else torch.contiguous_format
 
 
-def keep_freed_memory() -> None:
-    """glibc gives freed tensors back to the system, which then faults in every page of the next step's anew."""
+def keep_freed_memory(unlimited: bool = False) -> None:
+    """glibc gives freed tensors back to the system, which then faults in every page of the next step's anew.
+
+    This keeps up to 1 GB, or all: a training step frees several.
+    """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_TRIM_THRESHOLD, -1)
+        mallopt(_M_TRIM_THRESHOLD, -1 if unlimited else 2**30)
         mallopt(_M_MMAP_MAX, 0)
 
 

@@ -41,11 +41,8 @@ class Match:
         return torch.cat([self.targets.boxes, whole])[self.index]
 
     def at(self, image: Tensor, box: Tensor) -> "Match":
-        """Of some default boxes in some images, as `Predictions.at` chooses them."""
-        marks = (self.ignored, self.quality, self.forced)
-        return Match(
-            self.targets, self.index[image, box], *(mark if mark is None else mark[image, box] for mark in marks)
-        )
+        """The objects of some default boxes in some images, as `Predictions.at` chooses them."""
+        return Match(self.targets, self.index[image, box])
 
 
 @runtime_checkable

@@ -11,7 +11,8 @@ from ssd_lightning.settings import Count, Fraction, NonNegative, component
 from ssd_lightning.structures import Targets
 from ssd_lightning.training.match import Match, strongest_claims
 
-_NEVER = -(2**59)  # an object likes a box that it may not have less than this
+_FINENESS, _PLACES = 2**40, 2**20  # an IoU and a default box's number, packed into one integer
+_NEVER = -_FINENESS * _PLACES // 2  # an object likes a box that it may not have less than this
 _BLOCK = 64
 
 
@@ -158,8 +159,8 @@ def _wishes(boxes: Tensor, overlap: Tensor, anchors: DefaultBoxes, count: int) -
 
 def _best(values: Tensor, places: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Each row's largest values, as whole numbers in which the earlier place breaks a tie, and their places."""
-    ranks = ((values * 2**40).long() * 2**20 - places).topk(min(count, values.shape[1])).values
-    return ranks, -ranks % 2**20
+    ranks = ((values * _FINENESS).long() * _PLACES - places).topk(min(count, values.shape[1])).values
+    return ranks, -ranks % _PLACES
 
 
 def _or_best(chosen: Tensor, boxes: Tensor, anchors: DefaultBoxes, overlap: Tensor | None = None) -> Tensor:

@@ -105,8 +105,9 @@ class SSDModule(pl.LightningModule):
             raise UserError("Under 16-mixed several recipes would share one loss scale: use bf16-mixed or 32-true.")
         if isinstance(getattr(self.trainer.strategy, "_layer_sync", None), TorchSyncBatchNorm):
             self.trainer.strategy._layer_sync = SyncBatchNorm()  # type: ignore[attr-defined]
-        keep_freed_memory()
-        quicken_depthwise(self)
+        if self.trainer.strategy.root_device.type == "cpu":
+            keep_freed_memory(unlimited=True)
+            quicken_depthwise(self)
         self._format = best_memory_format(self.trainer.strategy.root_device.type, precision)
         self.to(memory_format=self._format)
 
@@ -140,8 +141,8 @@ class SSDModule(pl.LightningModule):
             for member in self.members:
                 if member.stop:
                     loss = loss + 0 * sum(parameter.sum() for parameter in self._trained(member))
-        # Lightning reads a figure for the progress bar at every step, which waits for the device.
-        self.log("train/loss", loss, prog_bar=self.trainer.progress_bar_callback is not None, batch_size=len(targets))
+        # Lightning reads a figure for the progress bar at every step, which would wait for a GPU.
+        self.log("train/loss", loss, prog_bar=loss.is_cpu, batch_size=len(targets))
         return loss
 
     def configure_gradient_clipping(
@@ -213,7 +214,7 @@ class SSDModule(pl.LightningModule):
         checkpoint["state_dict"] = self.backbone.state_dict(prefix="backbone.") | checkpoint["state_dict"]
 
     def _maps(self, batch: Batch) -> Maps:
-        maps = batch.maps or {} if batch.images is None else self.extract(batch.images)
+        maps = (batch.maps or {}) if batch.images is None else self.extract(batch.images)
         return {
             place: (map_ if batch.views is None else warp(map_, batch.views)).contiguous(memory_format=self._format)
             for place, map_ in maps.items()

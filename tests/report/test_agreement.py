@@ -21,7 +21,7 @@ def test_correlations_and_regrets_by_hand(ssd):
     sweep("flat", [0.3] * 5)
     ssd("compare", "full", "cheap", "flat", "out=o")
     rows = table("o/comparison.csv")
-    assert [row["sweep"] for row in rows] == ["full, seed against seed", "cheap", "flat"]
+    assert [row["sweep"] for row in rows] == ["full, one seed against another", "cheap", "flat"]
     # One swap among five takes 6 * 2 / 120 from 1. The means tie k = 1 and 2.
     expected = [0.9, spearmanr([1, 1, 3, 4, 6], [1, 2, 3, 5, 4]).statistic, 0]
     assert [float(row["correlation"]) for row in rows] == pytest.approx(expected)
@@ -33,12 +33,12 @@ def test_correlations_and_regrets_by_hand(ssd):
 def test_the_interval_holds_the_true_correlation_95_times_in_100(pearson):
     true = 6 / np.pi * np.arcsin(pearson / 2)
     samples = np.random.default_rng(0).multivariate_normal([0, 0], [[1, pearson], [pearson, 1]], (1000, 12))
-    intervals = [Agreement("", "", [pairs]).interval for pairs in samples]
+    intervals = [Agreement("", "", [pairs], 12).interval for pairs in samples]
     assert np.mean([low <= true <= high for low, high in intervals]) == pytest.approx(0.95, abs=0.025)
 
 
 def test_a_perfect_ranking_of_a_few_settings_is_not_certain():
-    low, high = Agreement("", "", [[(n, n) for n in range(5)]]).interval
+    low, high = Agreement("", "", [[(n, n) for n in range(5)]], 5).interval
     assert low < 0.5
     assert high == pytest.approx(1)
 

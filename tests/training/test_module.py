@@ -1,4 +1,5 @@
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import pytorch_lightning as pl
@@ -162,3 +163,24 @@ def test_each_matcher_overfits_a_few_real_images(voc_mini):
     )
     trainer.fit(module, DataLoader([learnable] * 150, batch_size=None), DataLoader([batch], batch_size=None))
     assert min(member.figures[0]["map_50"] for member in module.members) > 0.9
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_nothing_in_a_training_step_waits_for_the_device(frozen):
+    """Meta tensors have no values, so anything that reads one on the host raises."""
+    module, _ = build(RECIPES if frozen else replace(RECIPES[2], ema=0.9), frozen)
+    data = DetectionDataModule(size=64, augment=Augment(maps={"flip": Flip()}))
+    batch = pl.utilities.move_data_to_device(next(iter(data.train_dataloader())), "meta")
+    module.trainer = quiet_trainer(max_steps=2)
+    module.to("meta").on_train_epoch_start()
+    optimizer = module.configure_optimizers()["optimizer"]
+
+    def step():
+        with patch.object(module, "log"), patch("ssd_lightning.training.module.own_stream"):
+            module.training_step(batch, 0).backward()
+        module.configure_gradient_clipping(optimizer, 1.0)
+
+    module.optimizer_step(0, 0, optimizer, step)
+    module.on_train_batch_end(None, batch, 0)
+    assert not any(member.stop for member in module.members)
+    assert all(member.head.locate[0].weight.grad.is_meta for member in module.members)

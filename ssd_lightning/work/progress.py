@@ -73,4 +73,5 @@ class ProgressFile(pl.Callback):
         self.written = time.monotonic()
         if self.writes:
             where = {"state": state, "epoch": epoch, "epochs": self.epochs, "fraction": fraction}
-            write_json(self.path, where | {"seconds_left": seconds_left, "notes": self.notes} | self.standing())
+            content = where | {"seconds_left": seconds_left, "notes": self.notes} | self.standing()
+            write_json(self.path, content, durable=False)  # a training step does not wait for the disk

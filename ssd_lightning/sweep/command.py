@@ -1,4 +1,4 @@
-"""What the commands that make run folders have in common."""
+"""What a sweep asks of a command that makes run folders."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from rich.console import RenderableType
 from ssd_lightning.data import Catalog
 from ssd_lightning.errors import UserError
 from ssd_lightning.report.terminal import figures_table
-from ssd_lightning.runs.config import Config, without
+from ssd_lightning.runs.config import Config
 from ssd_lightning.runs.folder import Run
 from ssd_lightning.runs.provenance import NO_EFFECT, identity
 from ssd_lightning.sweep.devices import Machine
@@ -49,8 +49,8 @@ class Command(ABC):
 
     def check(self, jobs: list[Job], machine: Machine) -> None:
         for job in jobs:
-            for key in set(NO_EFFECT) & set(job.swept):
-                raise UserError(f"{key} never changes a result, so it cannot be swept: give it one value.")
+            if idle := set(NO_EFFECT) & set(job.swept):
+                raise UserError(f"{min(idle)} never changes a result, so it cannot be swept: give it one value.")
             for key in ("root", "images", "annotations"):
                 if isinstance(path := job.config["data"].get(key), str | int | float):
                     job.config["data"][key] = absolute(path)
@@ -74,22 +74,6 @@ class Command(ABC):
         fingerprint = catalog.fingerprint(*splits)
         self.notes |= dict.fromkeys(catalog.notes())
         return fingerprint
-
-
-def labels_only(config: Config) -> Config:
-    """For a command that builds no loader and no network."""
-    data = without(config["data"], "size", "batch_size", "workers", "cache_gb") | {
-        "_target_": "ssd_lightning.data.Catalog"
-    }
-    return {"data": data, "trainer": {"accelerator": "cpu", "devices": 1, "precision": "32-true"}}
-
-
-def require_objects(catalog: Catalog) -> None:
-    train = catalog.split("train")
-    if (train.difficult | train.crowd).all():
-        raise UserError(
-            f"The training split of {catalog.root} has no objects to learn: label some, or keep more classes."
-        )
 
 
 def absolute(path: object) -> str:

@@ -11,8 +11,8 @@ from ssd_lightning.errors import UserError
 from ssd_lightning.pictures.rate import plot_rates
 from ssd_lightning.runs import assemble
 from ssd_lightning.runs.folder import Group, write_csv
-from ssd_lightning.runs.progress import ProgressFile
-from ssd_lightning.runs.provenance import environment
+from ssd_lightning.work.finish import finish
+from ssd_lightning.work.progress import ProgressFile
 
 _LOWEST, _HIGHEST = 1e-5, 3.0
 _MEMORY, _BLOWN_UP, _BELOW_THE_BEST = 0.85, 3, 10
@@ -33,9 +33,7 @@ def find_rate(group: Group) -> None:
     rows = zip(rates.tolist(), watch.losses, watch.smooth, strict=True)
     write_csv(run.folder / "lr.csv", [{"lr": lr, "loss": loss, "smoothed": smooth} for lr, loss, smooth in rows])
     plot_rates(rates, watch.losses, watch.smooth, suggestion, run.folder / "lr.png")
-    run.write_metrics({"lr": suggestion, "steps": len(rates)})
-    run.write_environment(environment())
-    run.end("finished")
+    finish(run, {"lr": suggestion, "steps": len(rates)})
 
 
 @dataclass

@@ -10,13 +10,15 @@ from ssd_lightning.files import digest, file_digest
 from ssd_lightning.runs import assemble
 from ssd_lightning.runs.checkpoint import Checkpoint
 from ssd_lightning.runs.config import Config, build
-from ssd_lightning.runs.evaluate import Examiner
 from ssd_lightning.runs.folder import Group
 from ssd_lightning.runs.loggers import Outcome
-from ssd_lightning.runs.progress import ProgressFile
 from ssd_lightning.runs.provenance import environment, identity
-from ssd_lightning.runs.recorder import AtomicCheckpointIO, Recorder
 from ssd_lightning.training.member import Stop
+from ssd_lightning.work.evaluate import Examiner
+from ssd_lightning.work.progress import ProgressFile
+from ssd_lightning.work.recorder import AtomicCheckpointIO, Recorder
+
+_NOTHING_TO_SCORE = Stop("failed", "")  # its runs have ended already, so none records this
 
 
 def with_start(fingerprint: str, config: Config) -> str:
@@ -51,7 +53,7 @@ def train_group(group: Group, cluster: ClusterEnvironment | None = None) -> None
     bests, unscored = {}, False
     for member, runs, history in zip(module.members, group.trainings, recorder.histories, strict=True):
         if not group.waiting(runs):
-            member.stop = Stop("failed", "")  # nothing is left to score
+            member.stop = _NOTHING_TO_SCORE
         elif not member.stop:
             bests[member] = best = Checkpoint.load(runs[0].best, trust=True)
             member.ema = None

@@ -4,7 +4,7 @@ from ssd_lightning.files import write_text
 from ssd_lightning.report.survey import survey_page
 from ssd_lightning.runs.config import build
 from ssd_lightning.runs.folder import Group, write_csv
-from ssd_lightning.runs.provenance import environment
+from ssd_lightning.work.finish import finish
 
 
 def survey(group: Group) -> None:
@@ -18,6 +18,4 @@ def survey(group: Group) -> None:
     figures = {"images": len(catalog.whole), "boxes": len(catalog.whole.boxes), "classes": len(catalog.categories)}
     for name, records in splits.items():
         figures |= {f"{name}/images": len(records), f"{name}/boxes": len(records.boxes)}
-    run.write_metrics(figures | {"problems": len(cases)})
-    run.write_environment(environment())
-    run.end("finished")
+    finish(run, figures | {"problems": len(cases)})

@@ -15,8 +15,8 @@ from ssd_lightning.errors import UserError
 from ssd_lightning.files import write_text
 from ssd_lightning.runs.config import Config, build
 from ssd_lightning.runs.folder import Group, write_csv
-from ssd_lightning.runs.provenance import environment
 from ssd_lightning.structures import Targets
+from ssd_lightning.work.finish import finish
 
 
 class Labels(NamedTuple):
@@ -50,9 +50,7 @@ def judge_group(group: Group) -> None:
         from ssd_lightning.pictures.shapes import plot_shapes
 
         plot_shapes(labels.train.boxes, list(specs.values()), run.folder / "shapes.png")
-    run.write_metrics(figures)
-    run.write_environment(environment())
-    run.end("finished")
+    finish(run, figures)
 
 
 def labels_of(config: Config) -> Labels:

@@ -91,7 +91,7 @@ class Recorder(pl.Callback):
                         "train/class_loss": classes / steps,
                         "train/box_loss": boxes / steps,
                         "train/positives_per_object": positives / max(1, objects),
-                        "train/lr": trainer.optimizers[0].param_groups[2 * index]["lr"],
+                        "train/lr": _rate(trainer, member.head),
                     }
                 )
         # First the checkpoint, so that no logger hears of an epoch that a resume would repeat.
@@ -117,6 +117,11 @@ class Recorder(pl.Callback):
         if not history or history[-1]["epoch"] != epoch:
             history.append({"epoch": epoch})
         return history[-1]
+
+
+def _rate(trainer: pl.Trainer, head: torch.nn.Module) -> float:
+    own = set(head.parameters())
+    return next(group["lr"] for group in trainer.optimizers[0].param_groups if own.intersection(group["params"]))
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):

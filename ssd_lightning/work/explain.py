@@ -9,7 +9,7 @@ from ssd_lightning.pictures import steps
 from ssd_lightning.runs import assemble
 from ssd_lightning.runs.config import Config, build
 from ssd_lightning.runs.folder import Group
-from ssd_lightning.runs.provenance import environment
+from ssd_lightning.work.finish import finish
 
 _BATCH = 12
 
@@ -34,9 +34,7 @@ def explain(group: Group) -> None:
     training = TrainingSet(data.catalog.split("train"), data.classes, data.size, data.augment, config["seed"])
     samples = training.__getitems__([(0, place) for place in range(min(_BATCH, len(training)))])
     steps.augmented(samples, data.classes, out / "augmented.png")
-    run.write_metrics({"objects": len(objects.labels), "positives": int(match.positive.sum())})
-    run.write_environment(environment())
-    run.end("finished")
+    finish(run, {"objects": len(objects.labels), "positives": int(match.positive.sum())})
 
 
 def chosen_image(config: Config, data: DetectionDataModule) -> int:

@@ -18,10 +18,10 @@ from ssd_lightning.runs import assemble
 from ssd_lightning.runs.config import Config, build
 from ssd_lightning.runs.evidence import Evidence, Witness
 from ssd_lightning.runs.folder import Figures, Group, Run
-from ssd_lightning.runs.latency import Stopwatch
-from ssd_lightning.runs.progress import ProgressFile
-from ssd_lightning.runs.provenance import environment
 from ssd_lightning.training import Member, SSDModule
+from ssd_lightning.work.finish import finish
+from ssd_lightning.work.latency import Stopwatch
+from ssd_lightning.work.progress import ProgressFile
 
 
 def evaluate_group(group: Group, cluster: ClusterEnvironment | None = None) -> None:
@@ -117,6 +117,4 @@ def _score_saved(run: Run) -> None:
 
 def _finish(run: Run, figures: Figures, more: Figures) -> None:
     split = run.config["split"]
-    run.write_metrics({f"{split}/{name}": value for name, value in figures.items()} | more)
-    run.write_environment(environment())
-    run.end("finished")
+    finish(run, {f"{split}/{name}": value for name, value in figures.items()} | more)

@@ -1,0 +1,1 @@
+"""What each command does with a group of run folders."""

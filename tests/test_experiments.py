@@ -1,0 +1,44 @@
+"""The studies' commands run, on a tiny model."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ssd_lightning.model import DefaultBoxes
+from ssd_lightning.runs import assemble
+from tests.helpers import TINY, composed, table
+
+EXPERIMENTS = Path(__file__).parents[1] / "experiments"
+SMALL = [text for text in TINY if not text.startswith("anchors")] + ["seed=0", "trainer.max_epochs=1"]
+
+
+@pytest.mark.parametrize(
+    ("choice", "boxes"),
+    [("layers5", 8764), ("layers4", 8942), ("layers3", 9864), ("layers2", 9025), ("layers1", 8664)],
+)
+def test_the_papers_ablations_have_its_numbers_of_boxes(choice, boxes):
+    assert (
+        len(DefaultBoxes(assemble.recipe(composed("experiment=ssd300", f"anchors=ssd300_{choice}")).anchors)) == boxes
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("study", "result", "rows"),
+    [
+        ("grids", "report/variants.csv", 30),
+        ("paper", "shapes/variants.csv", 3),
+        ("matchers", "atss/variants.csv", 3),
+        ("fitted", "bccd/report/variants.csv", 4),
+        ("shortcuts", "comparison/comparison.csv", 4),
+    ],
+)
+def test_a_study_runs_to_its_table(voc_mini, tmp_path, study, result, rows):
+    data = [voc_mini] * (2 if study == "fitted" else 1)
+    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    command = [EXPERIMENTS / "studies" / study / "run.sh", *data, tmp_path, *SMALL]
+    subprocess.run(command, env=os.environ | path, check=True)
+    assert len(table(tmp_path / result)) == rows
