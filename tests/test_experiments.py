@@ -29,7 +29,7 @@ def test_the_papers_ablations_have_its_numbers_of_boxes(choice, boxes):
 @pytest.mark.parametrize(
     ("study", "result", "rows"),
     [
-        ("grids", "report/variants.csv", 30),
+        ("grids", "report/variants.csv", 20),
         ("paper", "shapes/variants.csv", 3),
         ("matchers", "atss/variants.csv", 3),
         ("fitted", "bccd/report/variants.csv", 4),

@@ -33,9 +33,11 @@ class _NoPredictions:
 
 @dataclass
 class Judgement:
-    """Attributes:
-    each: For each figure, every object's part in it, [G].
-    matches: The positives of each of the spec's shapes. None if the matcher was not run.
+    """Of one spec on one set of objects.
+
+    Attributes:
+        each: For each figure, every object's part in it, [G].
+        matches: The positives of each of the spec's shapes. None if the matcher was not run.
     """
 
     spec: Anchors

@@ -34,9 +34,11 @@ _QUIET = (
 
 
 class Composer:
-    """Attributes:
-    master: The config without the swept keys, and with Hydra's own.
-    sweeping: Whether this is a multirun.
+    """Composes one command's configs.
+
+    Attributes:
+        master: The config without the swept keys, and with Hydra's own.
+        sweeping: Whether this is a multirun.
     """
 
     def __init__(self, command: str, options: argparse.Namespace) -> None:

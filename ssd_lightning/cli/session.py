@@ -34,9 +34,11 @@ _LOCAL = "ssd_lightning.sweep.local.LocalExecutor"
 
 
 class Session:
-    """Args:
-    arguments: As they were typed, from the command's name on.
-    command: Unset: the one of that name.
+    """From arguments to results.
+
+    Args:
+        arguments: As they were typed, from the command's name on.
+        command: Unset: the one of that name.
     """
 
     def __init__(self, arguments: Sequence[str], options: argparse.Namespace, command: "Command | None" = None) -> None:

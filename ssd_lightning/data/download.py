@@ -14,9 +14,11 @@ from ssd_lightning.settings import component
 
 @component
 class Archive:
-    """Attributes:
-    has: A file of it, below `data.root`. Where that exists, it is not fetched.
-    inside: The folder in it whose contents go into `data.root`.
+    """A file that holds part of a data set.
+
+    Attributes:
+        has: A file of it, below `data.root`. Where that exists, it is not fetched.
+        inside: The folder in it whose contents go into `data.root`.
     """
 
     url: str

@@ -22,8 +22,10 @@ _WRITTEN = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
 
 
 class Annotator:
-    """Attributes:
-    problems: A sentence for each file that could not be read whole.
+    """Writes annotated copies and their detections.
+
+    Attributes:
+        problems: A sentence for each file that could not be read whole.
     """
 
     def __init__(self, detector: Detector, results: IO[bytes], advance: Callable[[int | None], None]) -> None:

@@ -27,12 +27,14 @@ Runtime = Callable[[np.ndarray], Detections]
 
 
 class Detector:
-    """Args:
-    checkpoint: A run's folder, a `.ckpt` or `.onnx` file, torchvision's weights, or a pretrained detector's name.
-    device: Unset: a GPU if there is one.
-    trust: Let the checkpoint build classes that are not ours.
-    bfloat16: Compute in it where the hardware can, as training does. Boxes and NMS are float32 either way.
-    nms: `iou`, `score`, `candidates` and `top`, in place of the checkpoint's. Its `score` suits viewing.
+    """Finds objects in images.
+
+    Args:
+        checkpoint: A run's folder, a `.ckpt` or `.onnx` file, torchvision's weights, or a pretrained detector's name.
+        device: Unset: a GPU if there is one.
+        trust: Let the checkpoint build classes that are not ours.
+        bfloat16: Compute in it where the hardware can, as training does. Boxes and NMS are float32 either way.
+        nms: `iou`, `score`, `candidates` and `top`, in place of the checkpoint's. Its `score` suits viewing.
 
     Attributes:
         categories: The user's id for each class name, in the order of the labels.

@@ -23,9 +23,11 @@ class Frame(NamedTuple):
 
 
 class Reader(ExitStack):
-    """Attributes:
-    damage: Once it has been read, what was wrong with the file, if anything.
-    last_sound: The packets that followed the last frame.
+    """Gives a video's frames.
+
+    Attributes:
+        damage: Once it has been read, what was wrong with the file, if anything.
+        last_sound: The packets that followed the last frame.
     """
 
     def __init__(self, path: Path) -> None:

@@ -16,11 +16,13 @@ from ssd_lightning.structures import Detections
 
 @component
 class NMS:
-    """Attributes:
-    iou: A box is dropped if it overlaps a better one of its class by more than this.
-    score: Only scores above this enter.
-    candidates: At most this many (box, class) pairs of an image enter, the best ones.
-    top: At most this many detections of an image are kept.
+    """Turns scored boxes into detections.
+
+    Attributes:
+        iou: A box is dropped if it overlaps a better one of its class by more than this.
+        score: Only scores above this enter.
+        candidates: At most this many (box, class) pairs of an image enter, the best ones.
+        top: At most this many detections of an image are kept.
     """
 
     iou: Fraction = 0.45

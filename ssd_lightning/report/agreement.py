@@ -21,10 +21,12 @@ _FROM_LABELS = ("mean_best_iou", "recall")
 
 @dataclass
 class Agreement:
-    """Attributes:
-    pairs: For each setting, its figure and its score in the reference. Where seeds are compared, one list for
-        each two of them.
-    trainings: How many of the settings were trained apart. Those that differ only in `nms` count once.
+    """Between one sweep's figure and the reference's score.
+
+    Attributes:
+        pairs: For each setting, its figure and its score in the reference. Where seeds are compared, one list for
+            each two of them.
+        trainings: How many of the settings were trained apart. Those that differ only in `nms` count once.
     """
 
     sweep: str

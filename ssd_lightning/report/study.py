@@ -21,14 +21,16 @@ _SAME_SPEED = 1.1  # latencies nearer than this differ between two timings
 
 
 class Study:
-    """Attributes:
-    variants: In launch order.
-    keys: Those that tell them apart.
-    monitor: The figure that ranks them.
-    on_test: It is of a test split, so nothing is ranked.
-    ranked: Best first; in launch order if `on_test`.
-    noise: None if the variants were not all scored on the same images.
-    mixed_code: Not all the runs came from the same source.
+    """What a report is about.
+
+    Attributes:
+        variants: In launch order.
+        keys: Those that tell them apart.
+        monitor: The figure that ranks them.
+        on_test: It is of a test split, so nothing is ranked.
+        ranked: Best first; in launch order if `on_test`.
+        noise: None if the variants were not all scored on the same images.
+        mixed_code: Not all the runs came from the same source.
     """
 
     def __init__(self, folders: Sequence[Path], runs: Sequence[Sequence[Run]] | None = None) -> None:

@@ -20,13 +20,15 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class Variant:
-    """Attributes:
-    facts: All that decides its results but for the seed, by dotted key.
-    seeds: Its runs.
-    cells: Its values of the keys that tell it from the others.
-    number: Its rank, or where nothing is ranked its place in launch order.
-    margin: Half the width of its score's interval.
-    behind: How far its score is below the best, and how far it must be for that to count.
+    """One row of a report.
+
+    Attributes:
+        facts: All that decides its results but for the seed, by dotted key.
+        seeds: Its runs.
+        cells: Its values of the keys that tell it from the others.
+        number: Its rank, or where nothing is ranked its place in launch order.
+        margin: Half the width of its score's interval.
+        behind: How far its score is below the best, and how far it must be for that to count.
     """
 
     facts: Config

@@ -22,10 +22,12 @@ T = TypeVar("T")
 
 
 class Command(ABC):
-    """Attributes:
-    work: What a worker does with one of its groups.
-    light: Its work is done in the command's own process.
-    notes: What the user should know about the data.
+    """Checks jobs, and names the work that does them.
+
+    Attributes:
+        work: What a worker does with one of its groups.
+        light: Its work is done in the command's own process.
+        notes: What the user should know about the data.
     """
 
     work: ClassVar[Callable[..., None]]

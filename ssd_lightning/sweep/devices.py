@@ -15,10 +15,12 @@ _PRECISIONS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16
 
 @dataclass(frozen=True)
 class Machine:
-    """Attributes:
-    accelerator: What `trainer.accelerator=auto` stands for.
-    gpus: Their names for CUDA_VISIBLE_DEVICES.
-    remote: It is a cluster, whose devices cannot be seen from here.
+    """The devices that are there.
+
+    Attributes:
+        accelerator: What `trainer.accelerator=auto` stands for.
+        gpus: Their names for CUDA_VISIBLE_DEVICES.
+        remote: It is a cluster, whose devices cannot be seen from here.
     """
 
     accelerator: str

@@ -11,8 +11,10 @@ from ssd_lightning.sweep.worker import Failure, Work
 
 
 class Executor(ABC):
-    """Attributes:
-    group_size: The most trainings in a group, which bounds a worker's memory.
+    """Runs groups somewhere.
+
+    Attributes:
+        group_size: The most trainings in a group, which bounds a worker's memory.
     """
 
     group_size: int

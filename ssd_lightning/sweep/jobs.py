@@ -11,11 +11,13 @@ from ssd_lightning.runs.config import Config, label, settings_of, unknown_key, w
 
 @dataclass
 class Job:
-    """Attributes:
-    swept: The values of the swept keys that it reads.
-    typed: For each typed key, None if it is read, or else why not.
-    identity: Stands for its config, data and code, once it is checked.
-    before: If it is promoted, the score of the run that it starts from.
+    """One config, and how it came about.
+
+    Attributes:
+        swept: The values of the swept keys that it reads.
+        typed: For each typed key, None if it is read, or else why not.
+        identity: Stands for its config, data and code, once it is checked.
+        before: If it is promoted, the score of the run that it starts from.
     """
 
     config: Config

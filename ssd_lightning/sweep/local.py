@@ -22,8 +22,10 @@ from ssd_lightning.sweep.worker import Failure, Work, local_rank
 
 
 class LocalExecutor(Executor):
-    """Args:
-    workers: How many groups run at once without GPUs. They divide the cores, which changes the rounding.
+    """Runs each group in processes of its own.
+
+    Args:
+        workers: How many groups run at once without GPUs. They divide the cores, which changes the rounding.
     """
 
     @checked

@@ -28,11 +28,13 @@ class LossTerms(NamedTuple):
 
 @component
 class Loss(ABC):
-    """Attributes:
-    box: The loss on the positives' boxes. The L1 losses are on the coder's error, GIoU on the decoded box.
-    box_weight: Its factor.
-    bias: Where the classes' logits start.
-    background: Whether the head has a background column and a softmax, and not a sigmoid for each class.
+    """Judges predictions against a match.
+
+    Attributes:
+        box: The loss on the positives' boxes. The L1 losses are on the coder's error, GIoU on the decoded box.
+        box_weight: Its factor.
+        bias: Where the classes' logits start.
+        background: Whether the head has a background column and a softmax, and not a sigmoid for each class.
     """
 
     box: BoxLoss = "smooth_l1"

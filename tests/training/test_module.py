@@ -1,5 +1,5 @@
 from dataclasses import replace
-from unittest.mock import patch
+from unittest.mock import MagicMock
 
 import pytest
 import pytorch_lightning as pl
@@ -166,18 +166,20 @@ def test_each_matcher_overfits_a_few_real_images(voc_mini):
 
 
 @pytest.mark.parametrize("frozen", [True, False])
-def test_nothing_in_a_training_step_waits_for_the_device(frozen):
+def test_nothing_in_a_training_step_waits_for_the_device(frozen, monkeypatch):
     """Meta tensors have no values, so anything that reads one on the host raises."""
     module, _ = build(RECIPES if frozen else replace(RECIPES[2], ema=0.9), frozen)
     data = DetectionDataModule(size=64, augment=Augment(maps={"flip": Flip()}))
     batch = pl.utilities.move_data_to_device(next(iter(data.train_dataloader())), "meta")
     module.trainer = quiet_trainer(max_steps=2)
     module.to("meta").on_train_epoch_start()
+    for name in ("torch.autocast", "ssd_lightning.training.module.own_stream", "pytorch_lightning.LightningModule.log"):
+        monkeypatch.setattr(name, MagicMock())  # they do not take the meta device
+    monkeypatch.setattr("torch.is_autocast_enabled", lambda device=None: False)
     optimizer = module.configure_optimizers()["optimizer"]
 
     def step():
-        with patch.object(module, "log"), patch("ssd_lightning.training.module.own_stream"):
-            module.training_step(batch, 0).backward()
+        module.training_step(batch, 0).backward()
         module.configure_gradient_clipping(optimizer, 1.0)
 
     module.optimizer_step(0, 0, optimizer, step)
