@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from common import composed, print_head, print_row, rows, ssd, timed
 from reference import SSD_STEPS, Samples, with_pillow
-from steps import loss, suppression, training
+from steps import compiling, loss, suppression, training
 from torchmetrics.detection import MeanAveragePrecision
 from torchvision import tv_tensors
 from torchvision.io import decode_image
@@ -159,7 +159,9 @@ def scoring(options, images=5000, batch=50):
 
 
 if __name__ == "__main__":
-    benchmarks = {each.__name__: each for each in (training, loss, suppression, augmentation, scoring, sweep, cache)}
+    benchmarks = {
+        each.__name__: each for each in (training, loss, suppression, compiling, augmentation, scoring, sweep, cache)
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("only", nargs="*", help=f"some of: {', '.join(benchmarks)}, commands")
     parser.add_argument("--root", type=Path, help="the VOC2007 folder; without it, a small generated set")

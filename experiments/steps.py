@@ -9,19 +9,31 @@ from itertools import islice
 
 import pytorch_lightning as pl
 import torch
-from common import composed
+from common import composed, timed
 from reference import POLICIES, Samples
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, RandomSampler
 from torchvision.models.detection import ssd300_vgg16, ssdlite320_mobilenet_v3_large
 from torchvision.ops import box_iou
 
 from ssd_lightning.data import DetectionDataModule
 from ssd_lightning.inference.network import Network
-from ssd_lightning.model import NMS, DefaultBoxes, Predictions, SSDCoder
+from ssd_lightning.model import (
+    NMS,
+    Anchors,
+    DefaultBoxes,
+    FusedHead,
+    MapShape,
+    Predictions,
+    Pyramid,
+    SSDCoder,
+    SSDLiteMobileNet,
+)
 from ssd_lightning.pretrained import locate
 from ssd_lightning.runs import assemble
 from ssd_lightning.runs.checkpoint import Checkpoint
 from ssd_lightning.sweep.devices import Machine
+from ssd_lightning.training.depthwise import quicken_depthwise
 from ssd_lightning.training.hardware import best_accelerator, best_precision, keep_freed_memory
 
 DEVICE, BATCH, SIDE = torch.device(best_accelerator()), 32, 300
@@ -46,20 +58,20 @@ def training(options):
 
 
 def _our_rate(root, name):
-    (warm, timed), marks, images = STEPS[name], [], []
+    (warm, counted), marks, images = STEPS[name], [], []
 
     class Clock(pl.Callback):
         def on_train_batch_end(self, trainer, module, outputs, batch, index):
             images.append(len(batch.targets))
-            if trainer.global_step in (warm, warm + timed):
+            if trainer.global_step in (warm, warm + counted):
                 marks.append(_now())
             if DEVICE.type == "cuda":  # from here to the end of the next step, waiting for the device is an error
-                watched = warm <= trainer.global_step < warm + timed - 1 and index < trainer.num_training_batches - 2
+                watched = warm <= trainer.global_step < warm + counted - 1 and index < trainer.num_training_batches - 2
                 torch.cuda.set_sync_debug_mode("error" if watched else "default")
 
     config = composed(f"experiment={name}", "backbone.pretrained=false", *SAME_NETWORK[name])
     config["data"]["root"] = root
-    brief = {"max_epochs": -1, "max_steps": warm + timed, "limit_val_batches": 0, "check_val_every_n_epoch": 1}
+    brief = {"max_epochs": -1, "max_steps": warm + counted, "limit_val_batches": 0, "check_val_every_n_epoch": 1}
     config["trainer"] = Machine.local().settle(config["trainer"] | brief)
     data = assemble.training_data(config)
     assemble.trainer(config, [Clock()]).fit(assemble.module([config], data), data)
@@ -69,16 +81,16 @@ def _our_rate(root, name):
 def _their_rate(root, name, tuned):
     """The loop of torchvision's detection references, with as many loader processes as we take."""
     torch.manual_seed(0)
-    (warm, timed), data = STEPS[name], DetectionDataModule(root)
+    (warm, counted), data = STEPS[name], DetectionDataModule(root)
     samples = Samples(data.catalog.split("train"), data.classes, POLICIES[name])
-    sampler = RandomSampler(samples, True, BATCH * (warm + timed))
+    sampler = RandomSampler(samples, True, BATCH * (warm + counted))
     workers = data.workers_for(DEVICE.type)
     batches = iter(DataLoader(samples, BATCH, sampler=sampler, num_workers=workers, collate_fn=list))
     model = MODELS[name](weights_backbone=None, num_classes=len(data.classes) + 1).to(DEVICE)
     model = model.to(memory_format=torch.channels_last) if tuned else model
     optimizer = torch.optim.SGD(model.parameters(), 1e-5, momentum=0.9, weight_decay=5e-4)
     marks = []
-    for steps in (warm, timed):
+    for steps in (warm, counted):
         for batch in islice(batches, steps):
             images = [image.to(DEVICE) for image, _ in batch]
             targets = [{key: value.to(DEVICE) for key, value in target.items()} for _, target in batch]
@@ -88,7 +100,7 @@ def _their_rate(root, name, tuned):
             loss.backward()
             optimizer.step()
         marks.append(_now())
-    return BATCH * timed / (marks[1] - marks[0])
+    return BATCH * counted / (marks[1] - marks[0])
 
 
 def loss(options):
@@ -140,6 +152,28 @@ def suppression(options):
         yield _compared(f"Decoding and NMS, 32 images of {len(raw.anchors):,} boxes, {name}", own, peer)
 
 
+def compiling(options):
+    """Forward and backward, with torch.compile and without, of the parts that take most of a step."""
+    backbone, layout = SSDLiteMobileNet(pretrained=False), {"device": DEVICE, "memory_format": torch.channels_last}
+    quicken_depthwise(backbone)
+    pyramid = Pyramid([MapShape(768, (20, 20))], Anchors().cells, FusedHead())
+    images, maps = torch.zeros(BATCH, 3, 320, 320, dtype=torch.uint8), torch.randn(16, 768, 20, 20).bfloat16()
+    for name, part, given in (
+        ("The default recipe's pyramid", pyramid, {0: maps.to(**layout)}),
+        ("SSDLite's backbone", backbone, images.to(**layout)),
+    ):
+
+        def step(function, given=given):
+            with torch.autocast(DEVICE.type, torch.bfloat16):
+                outputs = tree_leaves(function(given))
+            torch.autograd.backward(outputs, [output.detach() for output in outputs])
+
+        compiled = torch.compile(part.to(**layout))
+        seconds, _ = timed(partial(step, compiled))
+        work = f"{name} under `torch.compile`, which first takes {seconds:.0f} s"
+        yield _compared(work, partial(step, compiled), partial(step, part), "without", rounds=5)
+
+
 def _ssd300(classes):
     return ssd300_vgg16(weights_backbone=None, num_classes=classes + 1)
 
@@ -149,9 +183,9 @@ def _random_outputs(boxes, classes):
     return torch.randn(BATCH, boxes, classes + 1, device=DEVICE), torch.randn(BATCH, boxes, 4, device=DEVICE)
 
 
-def _compared(work, own, peer, rounds=15):
+def _compared(work, own, peer, label="torchvision", rounds=15):
     """Medians of rounds in which the two take turns, both under our allocator setting."""
-    keep_freed_memory()
+    keep_freed_memory(unlimited=True)
 
     def seconds(function):
         start = _now()
@@ -159,7 +193,7 @@ def _compared(work, own, peer, rounds=15):
         return _now() - start
 
     ours, theirs = map(statistics.median, zip(*((seconds(own), seconds(peer)) for _ in range(rounds)), strict=True))
-    return work, f"{1000 * ours:.1f} ms", f"torchvision: {1000 * theirs:.1f} ms", theirs / ours
+    return work, f"{1000 * ours:.1f} ms", f"{label}: {1000 * theirs:.1f} ms", theirs / ours
 
 
 def _now():

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from statistics import fmean
 from typing import Any, cast
 
 import numpy as np
@@ -47,6 +48,8 @@ class Judgement:
 
     def figures(self) -> dict[str, float]:
         figures = {"anchors": int(DefaultBoxes(self.spec).usable.sum())} | self._means(slice(None))
+        labels, best = self.objects.labels.numpy(), self.each["mean_best_iou"]
+        figures["class_best_iou"] = fmean(float(best[labels == label].mean()) for label in np.unique(labels))
         return figures if self.matches is None else figures | {"idle_shapes": int((self.matches == 0).sum())}
 
     def breakdown(self, classes: Sequence[str]) -> list[Row]:

@@ -3,6 +3,7 @@
 import inspect
 import re
 import secrets
+import sys
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -78,4 +79,7 @@ def new_out() -> Path:
 
 
 def console() -> Console:
-    return Console(markup=False, highlight=False, soft_wrap=True, emoji=False)
+    """A file or a pipe gets lines that are long enough for any table."""
+    return Console(
+        width=None if sys.stdout.isatty() else 200, markup=False, highlight=False, soft_wrap=True, emoji=False
+    )

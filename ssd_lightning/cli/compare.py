@@ -21,6 +21,7 @@ def run(arguments: Sequence[str]) -> int:
     reference, *others = (Study([folder], [runs]) for folder, runs in zip(folders, choose(folders, only), strict=True))
     found = list(agreements(reference, others))
     rows = [each.row() for each in found]
+    rows = [dict.fromkeys(chain(*rows)) | row for row in rows]
     out = claim(out or new_out(), ("comparison.csv", "comparison.png"), "comparisons")
     write_csv(out / "comparison.csv", rows)
     points = {
@@ -32,6 +33,7 @@ def run(arguments: Sequence[str]) -> int:
     meaning = (
         f"Spearman's correlation with {reference.monitor} in {reference.name}, and its 95% interval over settings.",
         "The regret is how far a figure's first choice is behind the best there.",
+        "Under a key is the share of pairs that differ in it alone and come out in the same order. Chance is 0.5.",
     )
     console().print(plain_table(rows, ("sweep", "figure")), "", *meaning, f"Plot: {out / 'comparison.png'}", sep="\n")
     return 0

@@ -20,5 +20,6 @@ def run(arguments: Sequence[str]) -> int:
         raise UserError(f"out={out} is another report's folder: choose a new one.")
     summary = write_report(study, out)
     write_scores(study, out / "scores.png")
-    console().print(ranked_table(study), "", *summary.conclusion, f"Report: {out / 'report.html'}", sep="\n")
+    screen = console()
+    screen.print(ranked_table(study, screen), "", *summary.conclusion, f"Report: {out / 'report.html'}", sep="\n")
     return 0

@@ -1,6 +1,7 @@
 """Backbones turn images into maps. This file has their base class, and the one that wraps any timm model."""
 
 import hashlib
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any, Self
@@ -144,9 +145,15 @@ class _TimmMaps(nn.Module):
         return [torch.cat(maps, dim=1) if len(maps) > 1 else maps[0] for maps in by_size.values()]
 
 
+def _is_of_use(record: logging.LogRecord) -> bool:
+    return not record.getMessage().startswith("Unexpected keys")
+
+
 def create_timm_model(name: str, pretrained: bool, **options: Any) -> Any:
     if ":" not in name and not timm.is_model(name):
         raise UserError(f"{name!r} is not a timm model: {suggest(name.split('.')[0], timm.list_models())}", "name")
+    # It would warn of the classifier's weights, which a backbone has no use for.
+    logging.getLogger("timm.models._builder").addFilter(_is_of_use)
     try:
         return timm.create_model(name, pretrained=pretrained, **options)
     except OSError as error:

@@ -1,9 +1,10 @@
 """How well cheap sweeps rank the same settings as a costly one does."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import permutations
+from itertools import combinations, permutations
 from statistics import NormalDist, fmean
 from typing import Any
 
@@ -16,7 +17,7 @@ from ssd_lightning.report.study import Study
 from ssd_lightning.report.variant import Variant
 
 _FEWEST = 5
-_FROM_LABELS = ("mean_best_iou", "recall")
+_FROM_LABELS = ("mean_best_iou", "class_best_iou", "recall")
 
 
 @dataclass
@@ -27,12 +28,14 @@ class Agreement:
         pairs: For each setting, its figure and its score in the reference. Where seeds are compared, one list for
             each two of them.
         trainings: How many of the settings were trained apart. Those that differ only in `nms` count once.
+        settings: Each one's values of the swept keys.
     """
 
     sweep: str
     figure: str
     pairs: list[list[tuple[float, float]]]
     trainings: int
+    settings: Sequence[Mapping[str, Any]] = ()
 
     @property
     def correlation(self) -> float:
@@ -55,10 +58,22 @@ class Agreement:
         each = np.array(self.pairs)
         return fmean(scores.max() - scores[figures == figures.max()].mean() for figures, scores in each.swapaxes(1, 2))
 
+    @property
+    def by_key(self) -> dict[str, float]:
+        """Of the settings that differ in one key alone, the share of pairs that both put in the same order.
+
+        A key with a large effect makes the correlation high, whatever becomes of the others. A tie counts half.
+        """
+        each, same = np.array(self.pairs), defaultdict(list)
+        for (a, one), (b, other) in combinations(enumerate(self.settings), 2):
+            if len(keys := [key for key in one if one[key] != other[key]]) == 1:
+                same[keys[0]].append(np.sign(each[:, a] - each[:, b]).prod(axis=1).mean() / 2 + 0.5)
+        return {key: fmean(same[key]) for key in sorted(same)}
+
     def row(self) -> dict[str, Any]:
         low, high = self.interval
         named = {"sweep": self.sweep, "figure": self.figure, "settings": self.trainings}
-        return named | {"correlation": self.correlation, "low": low, "high": high, "regret": self.regret}
+        return named | {"correlation": self.correlation, "low": low, "high": high, "regret": self.regret} | self.by_key
 
 
 def agreements(reference: Study, others: Sequence[Study]) -> Iterator[Agreement]:
@@ -66,7 +81,8 @@ def agreements(reference: Study, others: Sequence[Study]) -> Iterator[Agreement]
     scores, count = [variant.scores(reference.monitor) for variant in reference.scored], _trainings(reference.scored)
     if count >= _FEWEST and len(seeds := sorted(set(scores[0]).intersection(*scores))) > 1:
         pairs = [[(each[a], each[b]) for each in scores] for a, b in permutations(seeds, 2)]
-        yield Agreement(f"{reference.name}, one seed against another", reference.monitor, pairs, count)
+        settings = [variant.cells for variant in reference.scored]
+        yield Agreement(f"{reference.name}, one seed against another", reference.monitor, pairs, count, settings)
     names = [other.name for other in others]
     for number, other in enumerate(others, start=1):
         keys = [key for key in reference.keys if key in other.keys]
@@ -78,7 +94,7 @@ def agreements(reference: Study, others: Sequence[Study]) -> Iterator[Agreement]
         name = other.name if names.count(other.name) == 1 else f"{other.name} ({number})"
         for figure in _FROM_LABELS if other.monitor in _FROM_LABELS else [other.monitor]:
             pairs = [[(cheap[each].metrics[figure], costly[each].metrics[reference.monitor]) for each in shared]]
-            yield Agreement(name, figure, pairs, count)
+            yield Agreement(name, figure, pairs, count, [dict(zip(keys, each, strict=True)) for each in shared])
 
 
 def _trainings(variants: Iterable[Variant]) -> int:

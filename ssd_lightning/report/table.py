@@ -8,7 +8,7 @@ from ssd_lightning.report.variant import Variant
 
 _BESIDE_THE_MONITOR = (
     *("voc07_map", "map", "map_50"),
-    *("mean_best_iou", "recall", "positives_per_object", "forced_only", "unmatched", "idle_shapes"),
+    *("mean_best_iou", "class_best_iou", "recall", "positives_per_object", "forced_only", "unmatched", "idle_shapes"),
 )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from rich import box
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
@@ -12,23 +13,31 @@ from ssd_lightning.report.table import class_of, number, rows
 from ssd_lightning.runs.folder import Run
 
 _MOST_ROWS = 30
+_BESIDE = (
+    "before",
+    "fitted/val/mean_best_iou",
+    "anchors",
+    "class_best_iou",
+    "recall",
+    "positives_per_object",
+    "forced_only",
+)
 
 
-def ranked_table(study: Study) -> Table:
-    """The columns that fit a screen."""
-    beside = (
-        "recall",
-        "positives_per_object",
-        "forced_only",
-        "fitted/val/mean_best_iou",
-        "before",
-        "anchors",
-        "status",
+def ranked_table(study: Study, console: Console) -> Table:
+    """With as many of the `_BESIDE` columns as fit the screen."""
+    needed, content = (
+        [*([] if study.on_test else ["#"]), *study.keys, study.monitor, "±", "verdict", "status"],
+        rows(study),
     )
-    wanted = ["#"] * (not study.on_test) + [*study.keys, study.monitor, "±", "verdict", *beside]
-    shown = [{name: row[name] for name in wanted if name in row} for row in rows(study)]
-    table = plain_table(shown[:_MOST_ROWS], study.keys)
-    table.caption = f"and {len(shown) - _MOST_ROWS} more" if len(shown) > _MOST_ROWS else None
+    for count in range(len(_BESIDE), -1, -1):
+        wanted = [*needed[:-1], *_BESIDE[:count], needed[-1]]
+        table = plain_table(
+            [{name: row[name] for name in wanted if name in row} for row in content[:_MOST_ROWS]], study.keys
+        )
+        if console.measure(table, options=console.options.update_width(10_000)).maximum <= console.width:
+            break
+    table.caption = f"and {len(content) - _MOST_ROWS} more" if len(content) > _MOST_ROWS else None
     return table
 
 

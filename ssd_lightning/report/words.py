@@ -61,6 +61,8 @@ def _caveats(study: Study) -> Iterator[str]:
             "optimizer._target_" in study.variants[0].facts and "from" not in study.keys
         )
         yield f"With one seed, seed noise is unmeasured: only the choice of images is allowed for.{remedy}"
+    if study.noise and len(study.scored) > 1 and all(each.facts.get("backbone.frozen") for each in study.scored):
+        yield "The backbone was frozen. Training it can reorder variants that differ only in k or in their boxes' size."
     if study.mixed_code:
         yield "These runs did not all come from the same source code."
     if unfinished := [variant for variant in study.ranked if len(variant.finished) < len(variant.runs)]:

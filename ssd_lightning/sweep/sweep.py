@@ -130,7 +130,7 @@ class Sweep(ExitStack):
         else:
             with writing(self.out):
                 summary = write_report(study := Study([self.out]), self.out)
-            say("", ranked_table(study), "", *summary.conclusion, sep="\n")
+            say("", ranked_table(study, self.console), "", *summary.conclusion, sep="\n")
             say(f"Report: {self.out / 'report.html'}\nResults: {self.out / 'results.csv'}")
             if logger := build(runs[0].config.get("logger"), "logger"):
                 logger.conclude(summary)

@@ -78,3 +78,9 @@ def test_fitting_weighs_position_and_not_only_shape():
 @pytest.mark.parametrize(("budget", "ks"), [(17, [1, 1]), (33, [2, 1])])
 def test_a_budget_chooses_k(budget, ks):
     assert fit(Anchors([4, 1], k=6), planted(), budget).ks == ks
+
+
+def test_a_rare_class_weighs_as_much_as_a_common_one():
+    objects = targets([(0, 0, 1, 1, 0)] * 3 + [(0, 0, 0.5, 0.5, 2)])
+    figures = judge(Anchors([1], k=1), objects, 0.5).figures()
+    assert (figures["mean_best_iou"], figures["class_best_iou"]) == pytest.approx((3.25 / 4, 1.25 / 2))

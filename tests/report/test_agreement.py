@@ -29,6 +29,14 @@ def test_correlations_and_regrets_by_hand(ssd):
     assert Path("o/comparison.png").exists()
 
 
+def test_a_key_that_is_ranked_wrongly_shows_beside_a_high_correlation():
+    settings = [{"grid": grid, "k": k} for grid in range(4) for k in (0, 1)]
+    pairs = [(10 * each["grid"] + each["k"], 10 * each["grid"] - each["k"]) for each in settings]
+    found = Agreement("", "", [pairs], 8, settings)
+    assert found.correlation == pytest.approx(1 - 6 * 8 / (8**3 - 8))
+    assert found.by_key == {"grid": 1, "k": 0}
+
+
 @pytest.mark.parametrize("pearson", [0, 0.8])
 def test_the_interval_holds_the_true_correlation_95_times_in_100(pearson):
     true = 6 / np.pi * np.arcsin(pearson / 2)
@@ -48,6 +56,6 @@ def test_the_labels_figures_are_compared_and_mistakes_are_named(ssd):
     ssd("anchors", "-m", "anchors.k=1,2,3,4,5", "anchors.zoom=2,3", "out=judged")
     assert "judged sweeps anchors.zoom, and the other does not" in ssd("compare", "full", "judged", status=2).err
     ssd("compare", "full", "judged", "anchors.zoom=2", "out=o")
-    assert [row["figure"] for row in table("o/comparison.csv")] == ["mean_best_iou", "recall"]
+    assert [row["figure"] for row in table("o/comparison.csv")] == ["mean_best_iou", "class_best_iou", "recall"]
     assert "have 4 finished settings in common" in ssd("compare", "full", sweep("few", [0.1] * 4), status=2).err
     assert "needs two sweeps" in ssd("compare", "full", status=2).err
