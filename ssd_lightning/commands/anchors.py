@@ -75,4 +75,8 @@ class Judge(Command):
             words = (f"shape {row['shape']} of " * (row["grid"] in live) + f"grid {row['grid']}" for row in idle)
             said.append(f"Never matched: {listing(dict.fromkeys(words), 12)}.")
         said.append(f"Shapes: {run.folder / 'shapes.png'}")
-        return said + [f"To train with the fitted boxes: anchors={run.folder / 'anchors.yaml'}"] * fitted
+        if fitted:
+            said.append(
+                f"A better fit may score worse, so train both: -m anchors=default,{run.folder / 'anchors.yaml'}"
+            )
+        return said

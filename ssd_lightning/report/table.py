@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from ssd_lightning.report.study import Study
-from ssd_lightning.report.variant import Variant
+from ssd_lightning.report.variant import Variant, beside
 
 _BESIDE_THE_MONITOR = (
     *("voc07_map", "map", "map_50"),
@@ -26,17 +26,18 @@ def rows(study: Study) -> list[dict[str, Any]]:
 
 def _row(study: Study, variant: Variant, promoted: list[Variant]) -> dict[str, Any]:
     figures, (gap, least) = variant.metrics, variant.behind or (None, None)
-    beside = [name for end in _BESIDE_THE_MONITOR for name in figures if name.rpartition("/")[2] == end]
+    others = [name for end in _BESIDE_THE_MONITOR for name in figures if name.rpartition("/")[2] == end]
     if study.monitor.startswith("fitted/"):
-        beside = [name for name in beside if name.startswith("fitted/") or name.endswith("mean_best_iou")]
+        others = [name for name in others if name.startswith("fitted/") or name.endswith("mean_best_iou")]
     return (
         {"#": variant.number}
         | variant.cells
         | {study.monitor: variant.score, "±": variant.margin, "verdict": variant.verdict or None}
         | {"behind by": gap, "noise": least}
         | {"before": variant.before, "# before": promoted.index(variant) + 1 if variant in promoted else None}
-        | {name: figures[name] for name in beside}
-        | {"anchors": figures.get("anchors"), "parameters": figures.get("parameters"), "latency ms": variant.latency}
+        | {name: figures[name] for name in others}
+        | beside(variant.cells, {name: figures.get(name) for name in ("anchors", "parameters")})
+        | {"latency ms": variant.latency}
         | {"positives per object": variant.history[-1].get("train/positives_per_object") if variant.history else None}
         | {"seeds": len(variant.finished) if any(len(other.runs) > 1 for other in study.variants) else None}
         | {"status": None if variant.status == "finished" else variant.status}

@@ -17,6 +17,7 @@ _BESIDE = (
     "before",
     "fitted/val/mean_best_iou",
     "anchors",
+    "anchors_count",
     "class_best_iou",
     "recall",
     "positives_per_object",

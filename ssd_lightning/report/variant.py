@@ -3,6 +3,7 @@
 import json
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -112,6 +113,11 @@ def facts_of(run: Run, config: Config) -> Config:
     facts = dict(leaves(without(config, "seed", "trust", *NO_EFFECT, *["checkpoint"] * promoted)))
     origin = {"from": run.swept["from"], "of": str(Path(config["checkpoint"]).parents[1])} if promoted else {}
     return facts | origin
+
+
+def beside(cells: Config, figures: Mapping[str, Any]) -> Config:
+    """The figures of a row. `anchors` is a count and also a key, so where that is swept the count gives way."""
+    return {f"{name}_count" if name in cells else name: value for name, value in figures.items()}
 
 
 def cell(value: Any) -> Any:

@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from ssd_lightning.files import read_json, write_json
-from ssd_lightning.report.variant import cell
+from ssd_lightning.report.variant import beside, cell
 from ssd_lightning.runs.folder import Run, write_csv
 
 
@@ -31,7 +31,7 @@ def write_results(out: Path) -> list[Run]:
         runs = [Run.read(out / name) for name in listed["runs"]]
         rows = [{key: cell(run.swept.get(key, "")) for key in listed["keys"]} for run in runs]
         for row, run in zip(rows, runs, strict=True):
-            row |= {"status": run.status, "run": run.folder.name} | run.metrics | {"error": run.error}
+            row |= {"status": run.status, "run": run.folder.name} | beside(row, run.metrics) | {"error": run.error}
         write_csv(out / "results.csv", rows)
     return runs
 

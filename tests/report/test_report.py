@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 from statistics import fmean
@@ -135,3 +136,13 @@ def test_a_report_on_some_values_leaves_the_whole_one_alone(ssd, swept):
     assert "did you mean anchors.k?" in ssd("report", swept, "anchor.k=1", status=2).err
     assert "cannot be parsed" in ssd("report", swept, "anchors.grids=[4", status=2).err
     assert (swept / "report.html").read_bytes() == whole
+
+
+def test_a_sweep_over_anchors_keeps_both_their_names_and_their_counts(ssd):
+    said = ssd("anchors", "-m", "anchors=tutorial,course", "out=o").out
+    for name in ("results", "variants"):
+        assert {row["anchors"]: row["anchors_count"] for row in table(f"o/{name}.csv")} == {
+            "tutorial": "16",
+            "course": "189",
+        }
+    assert re.search(r"course .* 189", said)
