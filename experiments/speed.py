@@ -28,7 +28,8 @@ from ssd_lightning.files import read_json
 from ssd_lightning.runs.config import build
 from ssd_lightning.structures import Detections, Targets
 
-HELD_OUT = ["data.val=null", "data.holdout=0.1"]  # the share that the recipe holds out of trainval
+# The share that the recipe holds out of trainval, scored every epoch.
+HELD_OUT = ["data.val=null", "data.holdout=0.1", "trainer.check_val_every_n_epoch=1"]
 SIX = ["anchors.k=1,3,6", "matcher.threshold=0.4,0.5"]
 
 
@@ -81,7 +82,7 @@ def cache(options):
             return 1 in marks
 
         ssd("train", *settings, f"data.root={options.root}", *HELD_OUT, f"out={out}", cache=folder, until=note)
-        return marks[1] - marks[0]
+        return marks[1] - marks[0] if name != "fill" else None
 
     cheapest = "anchors.grids=[10,5]", "anchors.k=1"
     with tempfile.TemporaryDirectory() as folder:
@@ -107,7 +108,7 @@ def augmentation(options, count=1000):
 
     def own():
         for start in range(0, len(records), 20):
-            dataset.__getitems__([(0, index) for index in range(start, start + 20)])
+            dataset.__getitems__([(0, index) for index in range(start, min(start + 20, len(records)))])
 
     threads = torch.get_num_threads()
     torch.set_num_threads(1)

@@ -31,8 +31,8 @@ def plot_scores(lines: Mapping[str, Sequence[Score]], levels: Sequence[str], key
             for place, score in zip(x, scores, strict=True):
                 axes.plot([place] * len(score.seeds), score.seeds, "_", color=colour, markersize=9)
         ticks = ["/".join(level.split("/")[-2:])[-32:] for level in levels]  # the end of a path says most
-        slant = {"rotation": 20, "ha": "right"} if sum(len(tick) + 2 for tick in ticks) > 80 else {}
-        axes.set_xticks(range(len(ticks)), ticks, **slant)
+        crowded = sum(len(tick) + 2 for tick in ticks) > 80
+        axes.set_xticks(range(len(ticks)), ticks, rotation=20 if crowded else 0, ha="right" if crowded else "center")
         axes.set(xlabel=key, ylabel=figure, xlim=(-0.5, len(levels) - 0.5))
         axes.grid(axis="y", color="0.92")
         if 1 < len(lines) <= _MOST_NAMED:

@@ -92,7 +92,8 @@ def agreements(reference: Study, others: Sequence[Study]) -> Iterator[Agreement]
             found = f"{other.name} and {reference.name} have {count} finished settings in common"
             raise UserError(f"{found}: sweep the same values of the same keys in both, at least {_FEWEST} settings.")
         name = other.name if names.count(other.name) == 1 else f"{other.name} ({number})"
-        for figure in _FROM_LABELS if other.monitor in _FROM_LABELS else [other.monitor]:
+        from_labels = [name for name in _FROM_LABELS if all(name in cheap[each].metrics for each in shared)]
+        for figure in from_labels if other.monitor in _FROM_LABELS else [other.monitor]:
             pairs = [[(cheap[each].metrics[figure], costly[each].metrics[reference.monitor]) for each in shared]]
             yield Agreement(name, figure, pairs, count, [dict(zip(keys, each, strict=True)) for each in shared])
 

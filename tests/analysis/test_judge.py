@@ -19,7 +19,7 @@ def test_figures_by_hand():
     found = judge(CELLS, objects, 0.5, SSDMatcher())
     assert found.figures() == pytest.approx(
         {"anchors": 5, "mean_best_iou": (1 + 0.25 + 0.8) / 3, "recall": 2 / 3, "positives_per_object": 1}
-        | {"forced_only": 1 / 3, "unmatched": 0, "objects": 3, "idle_shapes": 1}
+        | {"forced_only": 1 / 3, "unmatched": 0, "objects": 3, "idle_shapes": 1, "class_best_iou": (1 + 0.525) / 2}
     )
     assert [(row["grid"], row["positives"]) for row in found.shapes()] == [("2x2", 3), ("1x1", 0)]
     recalls = {(row["by"], row["group"]): row["recall"] for row in found.breakdown(["a", "b"])}
@@ -53,7 +53,7 @@ def test_atss_forces_an_object_that_holds_no_centre():
 
 def test_a_matcher_that_needs_predictions_gets_the_geometric_figures():
     assert set(judge(CELLS, OBJECTS, 0.5, TaskAlignedMatcher()).figures()) == {
-        *("anchors", "mean_best_iou", "recall", "objects")
+        *("anchors", "mean_best_iou", "class_best_iou", "recall", "objects")
     }
 
 
