@@ -25,10 +25,10 @@ from ssd_lightning.model import (
     FusedHead,
     MapShape,
     Predictions,
-    Pyramid,
     SSDCoder,
     SSDLiteMobileNet,
 )
+from ssd_lightning.model.pyramid import Pyramid
 from ssd_lightning.pretrained import locate
 from ssd_lightning.runs import assemble
 from ssd_lightning.runs.checkpoint import Checkpoint

@@ -1,6 +1,7 @@
 """The studies' commands run, on a tiny model."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,10 +10,14 @@ import pytest
 
 from ssd_lightning.model import DefaultBoxes
 from ssd_lightning.runs import assemble
-from tests.helpers import TINY, composed, table
+from tests.helpers import TINY, composed, table, voc_object, write_voc
 
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
 SMALL = [text for text in TINY if not text.startswith("anchors")] + ["seed=0", "trainer.max_epochs=1"]
+
+
+def with_ssd():
+    return os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 
 
 @pytest.mark.parametrize(
@@ -38,7 +43,20 @@ def test_the_papers_ablations_have_its_numbers_of_boxes(choice, boxes):
 )
 def test_a_study_runs_to_its_table(voc_mini, tmp_path, study, result, rows):
     data = [voc_mini] * (2 if study == "fitted" else 1)
-    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     command = [EXPERIMENTS / "studies" / study / "run.sh", *data, tmp_path, *SMALL]
-    subprocess.run(command, env=os.environ | path, check=True)
+    subprocess.run(command, env=with_ssd(), check=True)
     assert len(table(tmp_path / result)) == rows
+
+
+@pytest.mark.slow
+def test_the_faithful_ablations_pass_every_check(tmp_path):
+    for year in ("VOC2007", "VOC2012"):
+        write_voc(tmp_path / year, dict.fromkeys("abcd", voc_object((1, 1, 50, 50))), trainval="abc", test="d")
+    command = [
+        EXPERIMENTS / "studies/paper/faithful.sh",
+        tmp_path,
+        tmp_path / "o",
+        "backbone.pretrained=false",
+        "dry_run=true",
+    ]
+    assert re.findall(r"Trainings: (\d+)", subprocess.check_output(command, env=with_ssd(), text=True)) == ["2", "12"]

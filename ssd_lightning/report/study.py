@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from ssd_lightning.runs.config import Config, label, leaves, unknown_key
 from ssd_lightning.runs.folder import Run
 
 BEST, TIED, WORSE = "best", "tied", "worse"
+_OF_THE_BACKBONE = ("backbone.", "data.size", "trainer.precision", "trainer.accelerator")
 _SAME_SPEED = 1.1  # latencies nearer than this differ between two timings
 
 
@@ -69,6 +71,7 @@ class Study:
             variant.number = number
         self.noise: Noise | None = None
         self._judge()
+        self._time()
 
     @property
     def scored(self) -> list[Variant]:
@@ -115,6 +118,19 @@ class Study:
         )
         name()
         return keys
+
+    def _time(self) -> None:
+        """Each group times its backbone anew. Variants with the same one share its best time, without the drift."""
+        alike = defaultdict(list)
+        for variant in self.variants:
+            if timed := [each for each in variant.evidence if each["latency"]]:
+                backbone = {key: value for key, value in variant.facts.items() if key.startswith(_OF_THE_BACKBONE)}
+                parts = [(each.get("backbone_latency", 0), each["latency"] or 0) for each in timed]
+                alike[json.dumps([backbone, bool(parts[0][0])], sort_keys=True)].append((variant, parts))
+        for variants in alike.values():
+            best = min(backbone for _, parts in variants for backbone, _ in parts)
+            for variant, parts in variants:
+                variant.latency = best + fmean(whole - backbone for backbone, whole in parts)
 
     def _judge(self) -> None:
         def replicates(variant: Variant) -> Replicates:

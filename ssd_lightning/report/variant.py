@@ -30,6 +30,7 @@ class Variant:
         number: Its rank, or where nothing is ranked its place in launch order.
         margin: Half the width of its score's interval.
         behind: How far its score is below the best, and how far it must be for that to count.
+        latency: Milliseconds for one image.
     """
 
     facts: Config
@@ -40,6 +41,7 @@ class Variant:
     margin: float | None = None
     behind: tuple[float, float] | None = None
     verdict: str = ""
+    latency: float | None = None
 
     @property
     def name(self) -> str:
@@ -95,11 +97,6 @@ class Variant:
         paths = [run.folder / "history.csv" for run in self.finished or self.runs]
         rows = [row for path in paths if path.exists() for row in read_csv(path)]
         return [_means([row for row in rows if row["epoch"] == epoch]) for epoch in sorted({r["epoch"] for r in rows})]
-
-    @property
-    def latency(self) -> float | None:
-        times = [evidence["latency"] for evidence in self.evidence if evidence["latency"]]
-        return fmean(times) if times else None
 
     @property
     def before(self) -> float | None:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -45,6 +45,7 @@ class Evidence(TypedDict):
     shapes: list[dict[str, Any]]  # the anchors' description, with each shape's `true` and `false` detections
     examples: list[Example]
     latency: float | None  # milliseconds
+    backbone_latency: NotRequired[float]  # its part of that
 
 
 @dataclass
@@ -57,8 +58,14 @@ class Witness:
     scoring: str
 
     def write(
-        self, run: Run, monitor: str, found: Detections, anchors: "Anchors | None" = None, latency: float | None = None
+        self,
+        run: Run,
+        monitor: str,
+        found: Detections,
+        anchors: "Anchors | None" = None,
+        latency: tuple[float, float] = (0, 0),
     ) -> Evidence:
+        """`latency` is the backbone's and the rest's, if they were timed."""
         targets, classes = self.targets, self.classes
         diagnosis, kept, kinds = diagnose(found, targets, classes, self.scoring)
         shapes = anchors.describe() if anchors else []
@@ -73,7 +80,8 @@ class Witness:
             diagnosis=diagnosis,
             shapes=shapes,
             examples=[self._example(run, number, kept, kinds) for number in range(len(self._shown))],
-            latency=latency,
+            latency=round(sum(latency), 2) or None,
+            backbone_latency=latency[0],
         )
         write_text(run.folder / "evidence.json", json.dumps(evidence))
         return evidence

@@ -27,11 +27,13 @@ class Stopwatch:
 
         self._backbone = self._least(extract)
 
-    def milliseconds(self, member: Member, nms: NMS) -> float:
+    def milliseconds(self, member: Member, nms: NMS) -> tuple[float, float]:
+        """The backbone's, and those of the head with its NMS."""
+
         def detect() -> None:
             nms.detect(member.head(self._maps))
 
-        return round(1000 * (self._backbone + self._least(detect)), 2)
+        return round(1000 * self._backbone, 2), round(1000 * self._least(detect), 2)
 
     def _least(self, work: Callable[[], None]) -> float:
         times: list[float] = []

@@ -24,7 +24,7 @@ def test_fitted_anchors_train_as_they_are(ssd):
     assert file in said
     assert Image.open("my fit (1)/shapes.png").width > 1000
     ssd("anchors", "-m", f"anchors=tutorial,{file}", "out=again")
-    assert table("again/results.csv")[1]["anchors"] == str(fitted["fitted/anchors"])
+    assert table("again/results.csv")[1]["anchors_count"] == str(fitted["fitted/anchors"])
     assert float(table("again/results.csv")[1]["mean_best_iou"]) == fitted["fitted/mean_best_iou"]
     ssd("train", *(key for key in TINY if "anchors" not in key), f"anchors={file}", "out=run")
     assert yaml.safe_load(Path("run/config.yaml").read_text())["anchors"] == yaml.safe_load(Path(file).read_text())

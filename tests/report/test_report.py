@@ -6,6 +6,7 @@ from statistics import fmean
 
 import pytest
 
+from ssd_lightning.files import write_json
 from ssd_lightning.report.study import Study
 from ssd_lightning.report.words import conclusion
 from ssd_lightning.runs.folder import Run
@@ -146,3 +147,13 @@ def test_a_sweep_over_anchors_keeps_both_their_names_and_their_counts(ssd):
             "course": "189",
         }
     assert re.search(r"course .* 189", said)
+
+
+def test_a_backbone_that_was_timed_at_a_slow_moment_makes_no_variant_dearer(tmp_path):
+    made_up(tmp_path, [(1, 0, 0.5, 151), (2, 0, 0.5, 130)])
+    for name, backbone in (("1-0", 150), ("2-0", 100)):
+        file = tmp_path / name / "evidence.json"
+        write_json(file, json.loads(file.read_text()) | {"backbone_latency": backbone})
+    study = Study([tmp_path])
+    assert [variant.latency for variant in study.variants] == [101, 130]
+    assert study.cheapest is study.variants[0]
