@@ -61,9 +61,11 @@ class NMS:
         chosen = []
         for start, end in pairwise(np.cumsum([0, *counts])):
             places = start + np.flatnonzero(scores[start:end] > self.score)
-            if len(places) > self.candidates:
-                places = np.sort(places[np.argpartition(-scores[places], self.candidates)[: self.candidates]])
-            chosen.append(places)
+            # Positive floats order as their bits do, so one sort of integers ranks by score and then by place.
+            keys = places - (scores[places].view(np.int32).astype(np.int64) << 32)
+            if len(keys) > self.candidates:
+                keys = np.partition(keys, self.candidates)[: self.candidates]
+            chosen.append(np.sort(keys) & 0xFFFFFFFF)  # the kernel is quicker on sorted boxes
         lengths = np.array([len(places) for places in chosen])
         entering = np.arange(lengths.max()) < lengths[:, None]
         padded = np.zeros(entering.shape, np.int64)
