@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import chain
 
 from ssd_lightning.cli.arguments import claim, console, new_out, sweeps_and_choices
+from ssd_lightning.cli.startup import importing
 from ssd_lightning.errors import UserError
 from ssd_lightning.files import write_json
 from ssd_lightning.runs.folder import write_csv
@@ -13,10 +14,11 @@ def run(arguments: Sequence[str]) -> int:
     folders, out, only = sweeps_and_choices("compare", arguments)
     if len(folders) < 2:
         raise UserError("ssd compare needs two sweeps: name the costly one, and then those that should predict it.")
-    from ssd_lightning.pictures.results import plot_agreements
-    from ssd_lightning.report.agreement import agreements
-    from ssd_lightning.report.study import Study, choose
-    from ssd_lightning.report.terminal import plain_table
+    with importing():
+        from ssd_lightning.pictures.results import plot_agreements
+        from ssd_lightning.report.agreement import agreements
+        from ssd_lightning.report.study import Study, choose
+        from ssd_lightning.report.terminal import plain_table
 
     reference, *others = (Study([folder], [runs]) for folder, runs in zip(folders, choose(folders, only), strict=True))
     found = list(agreements(reference, others))

@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 
 from ssd_lightning.cli.arguments import console, new_out, sweeps_and_choices
+from ssd_lightning.cli.startup import importing
 from ssd_lightning.errors import UserError
 
 
 def run(arguments: Sequence[str]) -> int:
     folders, out, only = sweeps_and_choices("report", arguments)
-    from ssd_lightning.report.figure import write_scores
-    from ssd_lightning.report.page import write_report
-    from ssd_lightning.report.study import Study, choose
-    from ssd_lightning.report.terminal import ranked_table
+    with importing():
+        from ssd_lightning.report.figure import write_scores
+        from ssd_lightning.report.page import write_report
+        from ssd_lightning.report.study import Study, choose
+        from ssd_lightning.report.terminal import ranked_table
 
     study = Study(folders, choose(folders, only))
     own = study.folders[0] if len(folders) == 1 and not only else None
