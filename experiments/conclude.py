@@ -1,8 +1,6 @@
-"""The time that judging anchors, fitting them and reporting a sweep take on VOC2007.
+"""The time that judging anchors and fitting them take on VOC2007.
 
-python experiments/conclude.py VOCdevkit/VOC2007 [SWEEP]
-
-SWEEP is the folder of a finished sweep, whose report is timed.
+python experiments/conclude.py VOCdevkit/VOC2007
 """
 
 import argparse
@@ -15,7 +13,6 @@ from ssd_lightning.files import read_json
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("root", type=Path)
-parser.add_argument("sweep", type=Path, nargs="?")
 options = parser.parse_args()
 data = f"data.root={options.root}", "data.train=trainval", "data.val=test"
 thresholds = "matcher.threshold=0.3,0.4,0.5,0.6,0.7"
@@ -35,6 +32,3 @@ with tempfile.TemporaryDirectory() as temporary:
     ):
         seconds, _ = ssd("anchors", "-m", *data, *keys, thresholds, f"out={folder / 'judged'}", cache=folder)
         print_row(f"Judging 100 settings on {name}", f"{seconds:.1f}", "")
-    if options.sweep:
-        seconds, _ = ssd("report", options.sweep, f"out={folder / 'report'}", cache=folder)
-        print_row("`ssd report`", f"{seconds:.1f}", f"{(folder / 'report/report.html').stat().st_size / 1e6:.1f} MB")
