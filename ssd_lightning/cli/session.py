@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import multiprocessing.forkserver
 import pkgutil
 import shlex
 import sys
@@ -19,7 +18,7 @@ from ssd_lightning import limits
 from ssd_lightning.cli.arguments import console
 from ssd_lightning.cli.composer import Composer, task_overrides
 from ssd_lightning.cli.spelling import refuse_misspelt
-from ssd_lightning.cli.startup import importing
+from ssd_lightning.cli.startup import importing, start_forkserver
 from ssd_lightning.commands.names import ENTRIES
 from ssd_lightning.errors import UserError
 from ssd_lightning.runs.config import build, without
@@ -64,9 +63,7 @@ class Session:
         launcher = composer.setting("hydra.launcher")
         ours = launcher["_target_"].endswith(".GroupLauncher")
         if composer.sweeping and ours and launcher["executor"] == _LOCAL and self.name != "anchors":
-            # Workers are forked from a process that has imported everything, which it does while we check the jobs.
-            multiprocessing.set_forkserver_preload(["ssd_lightning.cli.preload"])
-            multiprocessing.forkserver.ensure_running()
+            start_forkserver()
 
         with importing():
             from ssd_lightning.sweep.sweep import Sweep

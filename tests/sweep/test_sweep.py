@@ -1,5 +1,7 @@
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -172,3 +174,11 @@ def test_real_sets_train_and_score(ssd, real, folder, monitor):
     ssd("eval", "checkpoint=o", "out=scored")
     assert yaml.safe_load(Path("o/config.yaml").read_text())["monitor"] == monitor
     assert metrics("scored").items() <= metrics("o").items()
+
+
+def test_workers_run_the_installed_package_and_not_one_in_the_current_folder(tmp_path):
+    (tmp_path / "ssd_lightning").mkdir()
+    (tmp_path / "ssd_lightning/__init__.py").write_text("open('imported', 'w')")
+    command = [Path(sys.executable).with_name("ssd"), "train", "-m", *TINY, "anchors.k=1,2", "out=o"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert not (tmp_path / "imported").exists()
