@@ -44,6 +44,8 @@ def test_the_papers_ablations_have_its_numbers_of_boxes(choice, boxes):
 def test_a_study_runs_to_its_table(voc_mini, tmp_path, study, result, rows):
     data = [voc_mini] * (2 if study == "fitted" else 1)
     command = [EXPERIMENTS / "studies" / study / "run.sh", *data, tmp_path, *SMALL]
+    if study == "shortcuts":  # it sets a pretrained backbone's rate
+        command += ["backbone.name=mobilenetv2_100.ra_in1k", "backbone.pretrained=true"]
     subprocess.run(command, env=with_ssd(), check=True)
     assert len(table(tmp_path / result)) == rows
 
