@@ -162,8 +162,9 @@ class Study:
 def choose(folders: Sequence[Path], only: Mapping[str, Sequence[str]]) -> list[list[Run]]:
     """Each folder's runs, but for those that give a key of `only` a value that is not listed there."""
     sweeps = [_runs(folder.expanduser().resolve()) for folder in folders]
+    configs = {run.folder: run.config for run in chain(*sweeps)} if only else {}  # each is read from its file
     for key, wanted in only.items():
-        settings = [[dict(leaves(run.config)) | run.swept for run in runs] for runs in sweeps]
+        settings = [[dict(leaves(configs[run.folder])) | run.swept for run in runs] for runs in sweeps]
         known = dict.fromkeys(name for each in chain(*settings) for name in each)
         if key not in known:
             raise unknown_key(key, ["out", *known])
@@ -171,7 +172,7 @@ def choose(folders: Sequence[Path], only: Mapping[str, Sequence[str]]) -> list[l
         if absent := [value for value in wanted if value not in values]:
             raise UserError(f"No run has {key}={absent[0]}: {suggest(absent[0], values)}")
         for run in chain(*sweeps):
-            if key not in run.swept and isinstance(run.config.get(key), dict):  # a config does not name its choices
+            if key not in run.swept and isinstance(configs[run.folder].get(key), dict):  # it names no choices
                 raise UserError(
                     f"{run.sweep} does not sweep {key}: leave it out, or choose by a key such as {key}._target_."
                 )
