@@ -1,9 +1,8 @@
 """Scoring a checkpoint, or another detector's saved detections."""
 
-from functools import cached_property
+from collections.abc import Callable
 from pathlib import Path
 
-import pytorch_lightning as pl
 import torch
 from pytorch_lightning.plugins.environments import ClusterEnvironment
 
@@ -16,23 +15,30 @@ from ssd_lightning.evaluation.scorer import headline_figures
 from ssd_lightning.inference.exported import Exported, open_detector
 from ssd_lightning.runs import assemble
 from ssd_lightning.runs.config import Config, build
-from ssd_lightning.runs.evidence import Evidence, Witness
+from ssd_lightning.runs.evidence import Witness
 from ssd_lightning.runs.folder import Figures, Group, Run
-from ssd_lightning.training import Member, SSDModule
+from ssd_lightning.training import SSDModule
+from ssd_lightning.work.examiner import Examiner
 from ssd_lightning.work.finish import finish
-from ssd_lightning.work.latency import Stopwatch
 from ssd_lightning.work.progress import ProgressFile
 
 
-def evaluate_group(group: Group, cluster: ClusterEnvironment | None = None) -> None:
-    """Scores runs that differ only in `nms`, from one forward pass."""
+def evaluate_group(
+    group: Group, cluster: ClusterEnvironment | None = None, release_device: Callable[[], None] = lambda: None
+) -> None:
+    """Scores runs that differ only in `nms`, from one forward pass.
+
+    Each rank calls `release_device` once it has no more work for its device.
+    """
     runs, config = group.runs, group.runs[0].config
     if config["detections"]:
+        release_device()
         _score_saved(runs[0])
         return
     checkpoint = open_detector(Path(config["checkpoint"]), config["trust"] is True)
     data = build(config["data"], "data", classes=list(checkpoint.categories), held_out=checkpoint.held_out)
     if isinstance(checkpoint, Exported):
+        release_device()
         for run in runs:
             _score_exported(run, checkpoint, data)
         return
@@ -47,33 +53,14 @@ def evaluate_group(group: Group, cluster: ClusterEnvironment | None = None) -> N
     if member.stop:
         raise UserError(f"{config['checkpoint']} gives outputs that are not finite: try trainer.precision=32-true.")
     examiner = Examiner(trainer, module, data)
-    for index, run in enumerate(runs) if trainer.is_global_zero else []:
+    if trainer.is_global_zero:
+        examiner.measure_latencies()
+    release_device()
+    if not trainer.is_global_zero:
+        return
+    for index, run in enumerate(runs):
         examiner.write(run, _monitor(config, scoring), member, index)
         _finish(run, member.figures[index], examiner.costs(member))
-
-
-class Examiner:
-    """What there is to say, beyond their figures, of the members of a module that has just been scored."""
-
-    def __init__(self, trainer: pl.Trainer, module: SSDModule, data: DetectionDataModule) -> None:
-        self.trainer, self.module, self.data = trainer, module, data
-
-    def write(self, run: Run, monitor: str, member: Member, setting: int) -> Evidence:
-        latency = self._stopwatch.milliseconds(member, member.settings[setting])
-        return self.witness.write(run, monitor, member.scored[setting][0], member.recipe.anchors, latency)
-
-    def costs(self, member: Member) -> Figures:
-        parameters = sum(each.numel() for part in (self.module.backbone, member.head) for each in part.parameters())
-        return {"anchors": int(member.head.anchors.usable.sum()), "parameters": parameters}
-
-    @cached_property
-    def witness(self) -> Witness:
-        (_, targets), data = self.module.active[0].scored[0], self.data
-        return Witness(data.catalog.split(data.validates_on), targets, data.classes, data.catalog.scoring)
-
-    @cached_property
-    def _stopwatch(self) -> Stopwatch:
-        return Stopwatch(self.trainer, self.module, self.data.dataset(self.data.validates_on))
 
 
 def saved_split(config: Config) -> tuple[DetectionDataModule, str]:

@@ -1,5 +1,6 @@
 """Training a group, from its run folders to their results."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from ssd_lightning.runs.folder import Group
 from ssd_lightning.runs.loggers import Outcome
 from ssd_lightning.runs.provenance import environment, identity
 from ssd_lightning.training.member import Stop
-from ssd_lightning.work.evaluate import Examiner
+from ssd_lightning.work.examiner import Examiner
 from ssd_lightning.work.progress import ProgressFile
 from ssd_lightning.work.recorder import AtomicCheckpointIO, Recorder
 
@@ -26,8 +27,13 @@ def with_start(fingerprint: str, config: Config) -> str:
     return digest(fingerprint, config["checkpoint"] and file_digest(Path(config["checkpoint"])))
 
 
-def train_group(group: Group, cluster: ClusterEnvironment | None = None) -> None:
-    """Trains, or resumes, and then scores every run's best weights under its own NMS settings."""
+def train_group(
+    group: Group, cluster: ClusterEnvironment | None = None, release_device: Callable[[], None] = lambda: None
+) -> None:
+    """Trains, or resumes, and then scores every run's best weights under its own NMS settings.
+
+    Each rank calls `release_device` once it has no more work for its device.
+    """
     configs = [runs[0].config for runs in group.trainings]
     data = assemble.training_data(configs[0])
     of_data = data.catalog.fingerprint("train", "val")
@@ -66,11 +72,14 @@ def train_group(group: Group, cluster: ClusterEnvironment | None = None) -> None
             member.settings = settings
     if unscored:
         trainer.validate(module, data, verbose=False)
+    examiner, seconds = Examiner(trainer, module, data), round(recorder.seconds, 1)
+    if trainer.is_global_zero:
+        examiner.measure_latencies()
+    release_device()
     if not trainer.is_global_zero:
         return
 
     held_out = data.catalog.split("val").contents.tolist() if data.catalog.holds_out else []
-    examiner, seconds = Examiner(trainer, module, data), round(recorder.seconds, 1)
     for member, runs, history in zip(module.members, group.trainings, recorder.histories, strict=True):
         for index, run in enumerate(group.waiting(runs)):
             outcome = Outcome(member.stop.status if member.stop else "finished", {}, [], data.classes)

@@ -1,0 +1,42 @@
+"""The latency, size and evidence of the members of a module that has just been scored."""
+
+from functools import cached_property
+
+import pytorch_lightning as pl
+
+from ssd_lightning.data import DetectionDataModule
+from ssd_lightning.runs.evidence import Evidence, Witness
+from ssd_lightning.runs.folder import Figures, Run
+from ssd_lightning.training import Member, SSDModule
+from ssd_lightning.work.latency import Stopwatch
+
+
+class Examiner:
+    """Describes each active member beyond its metrics. Only `measure_latencies` uses the device."""
+
+    def __init__(self, trainer: pl.Trainer, module: SSDModule, data: DetectionDataModule) -> None:
+        self.trainer, self.module, self.data = trainer, module, data
+        self._latencies: dict[Member, list[tuple[float, float]]] = {}
+
+    def measure_latencies(self) -> None:
+        """Times each active member under each of its NMS settings, and leaves the module on the CPU."""
+        if not self.module.active:
+            return
+        stopwatch = Stopwatch(self.trainer, self.module, self.data.dataset(self.data.validates_on))
+        for member in self.module.active:
+            self._latencies[member] = [stopwatch.milliseconds(member, nms) for nms in member.settings]
+        self.module.cpu()
+
+    def write(self, run: Run, monitor: str, member: Member, setting: int) -> Evidence:
+        """Writes the evidence of the member's NMS setting number `setting`. Call `measure_latencies` first."""
+        latency = self._latencies[member][setting]
+        return self.witness.write(run, monitor, member.scored[setting][0], member.recipe.anchors, latency)
+
+    def costs(self, member: Member) -> Figures:
+        parameters = sum(each.numel() for part in (self.module.backbone, member.head) for each in part.parameters())
+        return {"anchors": int(member.head.anchors.usable.sum()), "parameters": parameters}
+
+    @cached_property
+    def witness(self) -> Witness:
+        (_, targets), data = self.module.active[0].scored[0], self.data
+        return Witness(data.catalog.split(data.validates_on), targets, data.classes, data.catalog.scoring)
