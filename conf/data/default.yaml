@@ -6,6 +6,7 @@ train: train
 val: val
 test: test
 holdout: null # a fifth of the training images, and at most 500
+group_by: null # folder, or a regular expression that finds a clip or a patient in a file's name
 seed: 0
 fraction: 1.0
 keep: null # every class

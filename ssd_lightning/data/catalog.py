@@ -14,6 +14,7 @@ from ssd_lightning.data.classes import Choice
 from ssd_lightning.data.division import Division
 from ssd_lightning.data.download import Archive
 from ssd_lightning.data.generated import generated_set
+from ssd_lightning.data.groups import check_group_by
 from ssd_lightning.data.layout import WHOLE_SET
 from ssd_lightning.data.records import Records, joined
 from ssd_lightning.data.source import Source
@@ -51,10 +52,13 @@ class Catalog:
         case_sensitive: bool = False,
         download: bool = False,
         archives: Sequence[Archive] = (),
+        group_by: str | None = None,
         *,
         need_images: bool = True,
         held_out: Sequence[int] = (),
+        trained_on: Sequence[int] = (),
     ) -> None:
+        check_group_by(group_by)
         root, images, annotations = (path and path.expanduser().resolve() for path in (root, images, annotations))
         self.root = root or generated_set()
         if download and not archives:
@@ -65,7 +69,8 @@ class Catalog:
             for archive in archives:
                 archive.fetch(self.root)
         self.source = source = Source(self.root, images, annotations, need_images)
-        self._dividing = holdout, fraction, seed, held_out
+        self._dividing = holdout, fraction, seed, held_out, trained_on
+        self._group_by, self._trained_on = group_by, trained_on
         self.has_splits = source.reader.splits != [WHOLE_SET]
         self._roles = {
             role: self._splits(role, names) for role, names in (("train", train), ("val", val), ("test", test))
@@ -132,6 +137,14 @@ class Catalog:
                 total.update(records.contents.tobytes())
         return total.hexdigest()
 
+    def trained_on(self) -> list[int]:
+        """Returns what a checkpoint stores as `trained_on`: the training images' hashes, and those given here."""
+        return sorted({*self._trained_on, *self.split("train").contents.tolist()})
+
+    def held_out(self) -> list[int]:
+        """Returns what a checkpoint stores as `held_out`: the validation images' hashes, if they were held out."""
+        return self.split("val").contents.tolist() if self.holds_out else []
+
     @property
     def holds_out(self) -> bool:
         """Whether the validation images come out of the training split."""
@@ -139,7 +152,9 @@ class Catalog:
 
     @cached_property
     def _division(self) -> Division:
-        return Division(self._listed("train"), self._listed("val"), self._listed("test"), self.source.need_images)
+        return Division(
+            self._listed("train"), self._listed("val"), self._listed("test"), self.source.need_images, self._group_by
+        )
 
     @cached_property
     def _train_and_val(self) -> dict[str, Records]:

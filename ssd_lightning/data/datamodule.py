@@ -16,6 +16,7 @@ from ssd_lightning.data.catalog import Catalog, Part, SplitNames
 from ssd_lightning.data.dataset import EpochSampler, EvaluationSet, TrainingSet
 from ssd_lightning.data.download import Archive
 from ssd_lightning.data.features import FeatureCache, Listener, Terminal
+from ssd_lightning.data.groups import check_group_by
 from ssd_lightning.data.images import one_thread
 from ssd_lightning.errors import UserError, listing
 from ssd_lightning.settings import Count, NonNegative, Share, Size, Whole, checked, pair
@@ -42,11 +43,14 @@ class DetectionDataModule(pl.LightningDataModule):
         batch_size: Images per step, over all devices.
         workers: Loader processes for each device. Unset: as many as suit the machine.
         cache_gb: The cap on the cache of frozen backbones' maps. With 0, batches always hold images.
+        group_by: Keeps related images, such as a clip's frames, on one side of every split: `folder`, or a regular
+            expression that finds the group's name in an image's file name.
         augment: What happens to training images. Unset: nothing.
         shuffle_seed: Decides the order of the training images and their augmentation.
         classes: The names that labels stand for, where a trained model has fixed them. Unset: the data set's.
         need_images: False where only the labels are wanted.
         held_out: The hashes of the images that a trained model had held out, to hold them out again.
+        trained_on: The hashes of the images that it or its ancestors trained on. None of them is held out.
 
     Attributes:
         validates_on: The split that `val_dataloader` gives.
@@ -75,15 +79,18 @@ class DetectionDataModule(pl.LightningDataModule):
         batch_size: Count = 16,
         workers: Whole | None = None,
         cache_gb: NonNegative = 40.0,
+        group_by: str | None = None,
         *,
         augment: Augment | None = None,
         shuffle_seed: Whole = 0,
         classes: Sequence[str] | None = None,
         need_images: bool = True,
         held_out: Sequence[int] = (),
+        trained_on: Sequence[int] = (),
     ) -> None:
         given = locals()
         super().__init__()
+        check_group_by(group_by)
         self._open = partial(Catalog, **{name: given[name] for name in inspect.signature(Catalog).parameters})
         if max(pair(size)) > limits.INPUT_SIDE:
             raise UserError(f"is past the limit of {limits.INPUT_SIDE:,} pixels a side: lower it.", "size")
