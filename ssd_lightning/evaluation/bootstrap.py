@@ -1,5 +1,6 @@
 """How a figure would vary with another sample of images."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +11,7 @@ from ssd_lightning.evaluation.voc import RULES, match_voc
 from ssd_lightning.structures import Detections, Targets
 
 RESAMPLES = 500
+_CELLS_AT_ONCE = 2**23  # objects times resamples, which bounds the memory that crowded images take
 
 
 def resamples(images: int) -> np.ndarray:
@@ -25,5 +27,8 @@ def rescored(
     rule = RULES.get(figure.removesuffix("_map"))
     matched = match_voc(detections, targets) if rule else match_coco(detections, targets, classes, figure)
     rule = rule or ("recall" if figure.startswith("mar") else "101-point")
-    scores = Ranking(detections, targets, matched).scores(rule, weights)
+    ranking = Ranking(detections, targets, matched)
+    largest_class = int(targets.labels.bincount(minlength=1).max())
+    parts = max(1, math.ceil(largest_class * weights.shape[1] / _CELLS_AT_ONCE))
+    scores = np.hstack([ranking.scores(rule, part) for part in np.array_split(weights, parts, axis=1)])
     return np.nansum(scores, axis=0) / np.isfinite(scores).sum(axis=0).clip(1)

@@ -16,7 +16,7 @@ from ssd_lightning.pages import render
 from ssd_lightning.pictures.colours import colour
 from ssd_lightning.report.chart import LEGEND, Plot, chart
 
-_SAMPLES, _SIDE, _MOST_BOXES, _MOST_FILES = 12, 400, 150, 200
+_SAMPLES, _SIDE, _MOST_FILES = 12, 400, 200
 
 
 def survey_page(catalog: Catalog, notes: Sequence[str]) -> str:
@@ -122,7 +122,7 @@ def _samples(records: Records) -> Iterator[dict[str, Any]]:
         )
         boxes = [
             [*box, name, "ignored" if dashed else records.classes.index(name)]
-            for box, name, dashed in zip(corners[:_MOST_BOXES], record.names, ignored, strict=False)
+            for box, name, dashed in zip(corners, record.names, ignored, strict=True)
         ]
         yield {
             "name": record.image.name,

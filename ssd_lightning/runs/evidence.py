@@ -16,6 +16,7 @@ from torch import Tensor
 from ssd_lightning.data import Record
 from ssd_lightning.data.images import read_thumbnail
 from ssd_lightning.evaluation.bootstrap import resamples, rescored
+from ssd_lightning.evaluation.caps import detection_cap
 from ssd_lightning.evaluation.diagnosis import Diagnosis, diagnose
 from ssd_lightning.files import replacing, write_text
 from ssd_lightning.runs.folder import Run
@@ -25,7 +26,7 @@ from ssd_lightning.structures import Detections, Targets
 if TYPE_CHECKING:
     from ssd_lightning.model import Anchors
 
-_EXAMPLES, _SIDE, _MOST_BOXES, _SPARE_DETECTIONS = 6, 480, 60, 5
+_EXAMPLES, _SIDE, _SPARE_DETECTIONS = 6, 480, 5
 
 
 class Example(TypedDict):
@@ -114,8 +115,8 @@ class Witness:
         captions = [f"{names[label]} {score:.2f}" for label, score in zip(found.labels, found.scores, strict=True)]
         return Example(
             size=image.size,
-            objects=listed(objects.boxes, *truth)[:_MOST_BOXES],
-            detections=listed(found.boxes, captions, kinds[rows])[:_MOST_BOXES],
+            objects=listed(objects.boxes, *truth),
+            detections=listed(found.boxes, captions, kinds[rows])[: detection_cap(2 * len(objects.labels))],
         )
 
     @cached_property

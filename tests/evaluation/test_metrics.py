@@ -7,7 +7,9 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from ssd_lightning.evaluation import COCOMetric, Scorer, VOCMetric
+from ssd_lightning.evaluation.bootstrap import rescored
 from ssd_lightning.evaluation.coco import FIGURES
+from ssd_lightning.evaluation.diagnosis import diagnose
 from tests.helpers import detections, metrics, table, targets, voc_object, write_coco, write_voc
 
 A, B, FAR = (0, 0, 10, 10), (20, 20, 40, 40), (60, 60, 70, 70)
@@ -77,6 +79,27 @@ def test_an_image_seen_twice_counts_once():
     assert score(*padded) == once
 
 
+def pycocotools_evaluation(found, objects, caps=(1, 10, 100)):
+    def entries(source, **columns):
+        xywh = torch.cat([source.boxes[:, :2], source.boxes[:, 2:] - source.boxes[:, :2]], dim=1)
+        columns |= {"image_id": source.image, "category_id": source.labels, "bbox": xywh}
+        return [{"id": i + 1} | {key: value[i].tolist() for key, value in columns.items()} for i in range(len(xywh))]
+
+    truth, images = COCO(), [{"id": i} for i in range(len(objects))]
+    truth.dataset = {"info": {}, "images": images, "categories": [{"id": 0}, {"id": 1}]}
+    truth.dataset["annotations"] = entries(objects, area=objects.area, iscrowd=objects.crowd)
+    truth.createIndex()
+    oracle = COCOeval(truth, truth.loadRes(entries(found, score=found.scores)), "bbox")
+    oracle.params.maxDets = list(caps)
+    oracle.evaluate(), oracle.accumulate(), oracle.summarize()
+    return oracle
+
+
+def lattice(count, classes=1):
+    """Objects that do not touch."""
+    return [(10 * (i % 25), 10 * (i // 25), 10 * (i % 25) + 8, 10 * (i // 25) + 8, i % classes) for i in range(count)]
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_coco_figures_equal_pycocotools(seed):
     rng = np.random.default_rng(seed)
@@ -85,21 +108,35 @@ def test_coco_figures_equal_pycocotools(seed):
     noise = np.concatenate([rng.normal(0, 0.08, (8, 12, 4)) * np.tile(size, (1, 2, 2)), np.zeros((8, 12, 1))], axis=2)
     found = np.concatenate([np.tile(objects, (1, 2, 1)) + noise, rng.random((8, 12, 1))], axis=2)
     found, objects = detections(*found.tolist()), targets(*objects.tolist(), crowd=[3, 17])
-
-    def entries(source, **columns):
-        xywh = torch.cat([source.boxes[:, :2], source.boxes[:, 2:] - source.boxes[:, :2]], dim=1)
-        columns |= {"image_id": source.image, "category_id": source.labels, "bbox": xywh}
-        return [{"id": i + 1} | {key: value[i].tolist() for key, value in columns.items()} for i in range(len(xywh))]
-
-    truth = COCO()
-    annotations = entries(objects, area=objects.area, iscrowd=objects.crowd)
-    truth.dataset = {"info": {}, "images": [{"id": i} for i in range(8)], "categories": [{"id": 0}, {"id": 1}]}
-    truth.dataset["annotations"] = annotations
-    truth.createIndex()
-    oracle = COCOeval(truth, truth.loadRes(entries(found, score=found.scores)), "bbox")
-    oracle.evaluate(), oracle.accumulate(), oracle.summarize()
+    oracle = pycocotools_evaluation(found, objects)
     figures = score((found, objects), metric=COCOMetric(["a", "b"]))
     assert [figures.get(name, -1) for name in FIGURES] == pytest.approx(oracle.stats, abs=1e-6)
+
+
+@pytest.mark.parametrize(("found", "expected"), [(500, 1), (100, 21 / 101)])
+def test_all_of_500_objects_in_an_image_can_be_found(found, expected):
+    objects = targets(lattice(500))
+    perfect = detections([(*box, 0.9) for box in lattice(found)])
+    figures = score((perfect, objects), metric=Scorer(["a"], "coco"))
+    assert [figures[name] for name in ("map", "map_50", "map_small", "ap/a")] == pytest.approx([expected] * 4)
+    assert (figures["mar_100"], figures["mar_1000"]) == pytest.approx((0.2, found / 500))
+    assert figures["max_detections"] == 1000
+    for name in ("map", "mar_100", "mar_small"):
+        assert rescored(name, perfect, objects, ["a"], np.ones((1, 1))) == pytest.approx([figures[name]])
+    assert diagnose(perfect, objects, ["a"], "coco")[0]["counts"]["missed"] == 500 - found
+
+
+@pytest.mark.parametrize(("classes", "cap"), [(2, 100), (1, 300)])
+def test_the_cap_is_cocos_until_one_class_of_an_image_passes_it(classes, cap):
+    rng, boxes = np.random.default_rng(0), lattice(120, classes)
+    tries = [(*(np.array(box[:4]) + rng.normal(0, 0.7, 4)), box[4], rng.random()) for box in boxes * 3]
+    found, objects = detections(tries), targets(boxes)
+    figures = score((found, objects), metric=COCOMetric(["a", "b"]))
+    oracle = pycocotools_evaluation(found, objects, caps=(1, 100, cap))
+    precision = oracle.eval["precision"][:, :, :classes, 0, -1]
+    assert figures["map"] == pytest.approx(precision.mean())
+    assert (figures["mar_100"], figures[f"mar_{cap}"]) == pytest.approx(oracle.stats[7:9])
+    assert figures.get("max_detections") == (None if cap == 100 else cap)
 
 
 def test_a_metric_starts_again_after_a_reset():

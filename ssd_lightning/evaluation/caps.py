@@ -1,0 +1,16 @@
+"""How many detections of an image are kept and scored."""
+
+import math
+
+COCO_CAP = 100  # pycocotools' maxDets, which applies to each class of each image
+
+
+def detection_cap(most_objects: int) -> int:
+    """Returns the cap on detections that suits a split whose most crowded image has `most_objects`.
+
+    That is COCO's wherever a perfect detector fits under it. Beyond that it leaves room for as many false detections
+    as there are objects, rounded up to a hundred.
+    """
+    if most_objects <= COCO_CAP:
+        return COCO_CAP
+    return COCO_CAP * math.ceil(2 * most_objects / COCO_CAP)
