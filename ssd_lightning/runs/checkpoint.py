@@ -16,21 +16,33 @@ from ssd_lightning.runs.config import Config, build, targets, without
 if TYPE_CHECKING:
     from ssd_lightning.model import Backbone
 
-FORMAT = 1
+FORMAT = 2
+_READABLE = (1, FORMAT)  # format 1 has no `trained_on` or `default_caps`
+ORDINARY_CAPS = {"candidates": 3000, "top": 200}  # the defaults of NMS
 _FOR_EVALUATION = ("data", "backbone", "head", "anchors", "matcher", "coder", "loss", "nms")
 _PACKAGES = ("ssd_lightning.model", "ssd_lightning.training")
 
 
 @dataclass
 class Card:
-    """What a detector's file says of it."""
+    """What a detector's file says of it.
 
-    config: Config  # the run's, which has the anchors and the input size
-    categories: dict[str, int]  # the user's id for each class name, in the order of the labels
-    score: float  # the threshold that suits viewing: the one with the best F1 in validation
-    held_out: list[int] = field(
-        default_factory=list, kw_only=True
-    )  # its validation images, if they came out of training
+    Attributes:
+        config: The run's config, which has the anchors and the input size.
+        categories: The user's id for each class name, in the order of the labels.
+        score: The threshold that suits viewing: the one with the best F1 in validation.
+        held_out: The hashes of its validation images, if they came out of the training split.
+        trained_on: The hashes of the images that it, or a checkpoint that it descends from, was trained on.
+        default_caps: The `nms.candidates` and `nms.top` that its data called for. A cap in `config` that differs
+            from these was chosen by the user.
+    """
+
+    config: Config
+    categories: dict[str, int]
+    score: float
+    held_out: list[int] = field(default_factory=list, kw_only=True)
+    trained_on: list[int] = field(default_factory=list, kw_only=True)
+    default_caps: dict[str, int] = field(default_factory=ORDINARY_CAPS.copy, kw_only=True)
 
     def for_evaluation(self) -> Config:
         """The config without what only training reads, and with nothing to download."""
@@ -38,8 +50,10 @@ class Card:
 
     def vet(self, file: Path, version: object, trust: bool) -> None:
         """Unless it is trusted, it may name only our own components, and only timm's own models."""
-        if version != FORMAT:
-            raise UserError(f"{file} has format {version}, and this version reads {FORMAT}: upgrade ssd_lightning.")
+        if version not in _READABLE:
+            raise UserError(
+                f"{file} has format {version}, and this version reads up to {FORMAT}: upgrade ssd_lightning."
+            )
         whole = isinstance(self.config, dict) and isinstance(self.categories, dict) and "seed" in self.config
         if not (whole and all(isinstance(self.config.get(key), dict) for key in (*_FOR_EVALUATION, "trainer"))):
             raise damaged(file)
@@ -71,7 +85,7 @@ class Checkpoint(Card):
 
                 content = {"ssd_lightning": FORMAT} | converted(content)
             version = content["ssd_lightning"]
-            checkpoint = cls(**without(content, "ssd_lightning")) if version == FORMAT else cls({}, {}, 0, 0, {}, "")
+            checkpoint = cls(**without(content, "ssd_lightning")) if version in _READABLE else cls({}, {}, 0, 0, {}, "")
         except Exception:  # a damaged pickle can raise anything
             raise damaged(file) from None
         checkpoint.vet(file, version, trust)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchvision.models.detection import SSD300_VGG16_Weights
 
 from ssd_lightning.model import Anchors
+from ssd_lightning.runs.checkpoint import ORDINARY_CAPS
 from ssd_lightning.runs.config import Config, build, without
 from ssd_lightning.runs.network import head_of
 
@@ -29,7 +30,7 @@ def converted(state: Mapping[str, Tensor]) -> dict[str, Any]:
         config[group] = _choice(group, choice)
     config |= {"seed": 0, "trainer": {"precision": "auto"}}
     config["data"]["_target_"] = "ssd_lightning.data.DetectionDataModule"
-    config["nms"]["_target_"] = "ssd_lightning.model.NMS"
+    config["nms"] = {"_target_": "ssd_lightning.model.NMS"} | ORDINARY_CAPS | config["nms"]
     config["backbone"]["pretrained"] = False
     config["anchors"] |= _clipped(build(config["anchors"], "anchors"))
     last = [name for name in names if name.startswith("head.classification_head.module_list.0.")][-1]
@@ -46,7 +47,8 @@ def converted(state: Mapping[str, Tensor]) -> dict[str, Any]:
     backbone.mean.copy_(255 * torch.tensor(mean).view(1, 3, 1, 1))
     backbone.std.fill_(std)
     weights = {"head": head.state_dict(), "backbone": backbone.state_dict()}
-    return {"config": config, "categories": categories, "score": 0.5, "epoch": 0} | weights
+    caps = {key: config["nms"][key] for key in ORDINARY_CAPS}
+    return {"config": config, "categories": categories, "score": 0.5, "epoch": 0, "default_caps": caps} | weights
 
 
 def _ssd300() -> Config:

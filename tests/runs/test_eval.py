@@ -137,7 +137,7 @@ def test_a_users_own_class_needs_trust(ssd):
     assert metrics("o").items() <= metrics("run").items()
 
 
-@pytest.mark.parametrize(("key", "value", "message"), [("ssd_lightning", 2, "upgrade"), ("backbone", "0", "changed")])
+@pytest.mark.parametrize(("key", "value", "message"), [("ssd_lightning", 99, "upgrade"), ("backbone", "0", "changed")])
 def test_a_checkpoint_that_cannot_be_honoured_is_refused(ssd, trained, key, value, message):
     torch.save(torch.load(trained[0] / "best.ckpt", weights_only=True) | {key: value}, "other.ckpt")
     assert message in ssd("eval", "checkpoint=other.ckpt", status=2).err
