@@ -8,7 +8,7 @@ from matplotlib.ticker import NullFormatter
 from torch import Tensor
 
 from ssd_lightning.boxes import sizes
-from ssd_lightning.model import Anchors
+from ssd_lightning.model import Anchors, DefaultBoxes
 from ssd_lightning.pictures.figure import panels
 
 
@@ -26,7 +26,8 @@ def plot_shapes(boxes: Tensor, specs: Sequence[Anchors], path: Path) -> None:
             every = np.concatenate([each.shapes(level) for each in specs for level in range(len(each.grids))])
             limits = 0.8 * min(np.quantile(sides, 0.002), every.min()), 1.15 * max(1, every.max())
             ticks = [tick for tick in (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1) if tick > limits[0]]
-            axes.set(xscale="log", yscale="log", xlim=limits, ylim=limits, title=f"{name}: {sum(spec.counts):,} boxes")
+            title = f"{name}: {int(DefaultBoxes(spec).usable.sum()):,} boxes in use"
+            axes.set(xscale="log", yscale="log", xlim=limits, ylim=limits, title=title)
             for axis, side in ((axes.xaxis, "Width"), (axes.yaxis, "Height")):
                 axis.set_ticks(ticks, list(map(str, ticks)))
                 axis.set_minor_formatter(NullFormatter())

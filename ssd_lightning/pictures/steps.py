@@ -37,8 +37,8 @@ def default_boxes(image: np.ndarray, spec: Anchors, path: Path) -> None:
 
 
 def matches(image: np.ndarray, match: Match, anchors: DefaultBoxes, classes: Sequence[str], path: Path) -> None:
-    title = "Each object (white) and its default boxes, with their IoUs. Red ones are matched only by force"
-    with panels(path, title, _objects(match), _size(image)) as all_axes:
+    title = "Objects (white) and their default boxes, with the IoUs. Red ones are matched only by force"
+    with panels(path, title + _omissions(match), _objects(match), _size(image)) as all_axes:
         for row, axes in enumerate(all_axes):
             boxes, overlaps = _object_panel(axes, image, match, row, classes, anchors.boxes)
             for place, (box, overlap) in enumerate(zip(boxes.tolist(), overlaps, strict=True)):
@@ -50,7 +50,7 @@ def matches(image: np.ndarray, match: Match, anchors: DefaultBoxes, classes: Seq
 
 def decoded(image: np.ndarray, match: Match, predictions: Predictions, classes: Sequence[str], path: Path) -> None:
     title = "The head moves each matched default box (yellow) to a decoded box (blue), whose IoUs are given"
-    with panels(path, title, _objects(match), _size(image)) as all_axes:
+    with panels(path, title + _omissions(match), _objects(match), _size(image)) as all_axes:
         for row, axes in enumerate(all_axes):
             boxes, _ = _object_panel(axes, image, match, row, classes, predictions.boxes[0])
             for box in boxes:
@@ -86,6 +86,16 @@ def augmented(batch: Batch, classes: Sequence[str], path: Path) -> None:
 
 def _objects(match: Match) -> int:
     return min(max(1, len(match.targets.labels)), _MOST_OBJECTS)
+
+
+def _omissions(match: Match) -> str:
+    """Returns a second line for the title, where the picture leaves out objects or some of their boxes."""
+    objects, parts = len(match.targets.labels), []
+    if objects > _MOST_OBJECTS:
+        parts.append(f"the first {_MOST_OBJECTS} of {objects:,} objects")
+    if any((match.index[0] == row).sum() > _MOST_DRAWN for row in range(min(objects, _MOST_OBJECTS))):
+        parts.append(f"the {_MOST_DRAWN} best boxes of each object")
+    return f"\nOnly {' and '.join(parts)} are drawn" if parts else ""
 
 
 def _object_panel(

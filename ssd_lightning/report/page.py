@@ -7,9 +7,10 @@ from typing import Any
 
 from ssd_lightning.files import write_text
 from ssd_lightning.pages import render
+from ssd_lightning.report.metric_names import class_ap
 from ssd_lightning.report.plots import KIND_COLOURS, featured, plots
 from ssd_lightning.report.study import Study
-from ssd_lightning.report.table import class_of, number, rows
+from ssd_lightning.report.table import number, rows
 from ssd_lightning.report.variant import Variant
 from ssd_lightning.report.words import conclusion
 from ssd_lightning.runs.folder import write_csv
@@ -29,7 +30,8 @@ def write_report(study: Study, out: Path) -> Summary:
         conclusion=words,
         table=table,
         plots=sections,
-        classes=_classes(detailed),
+        class_tables=_class_tables(detailed),
+        image_counts=sorted({each["images"] for variant in study.scored for each in variant.evidence}),
         detailed=detailed,
         origins={variant: _origins(variant) for variant in detailed},
         gallery=_gallery(shown),
@@ -43,21 +45,21 @@ def write_report(study: Study, out: Path) -> Summary:
     return Summary(out, f"{study.variants[0].runs[0].tracking_id}-summary", words, table, every)
 
 
-def _classes(variants: list[Variant]) -> dict[str, list[float | None]]:
-    """Each class's AP in each variant."""
-    found: list[dict[str, float]] = [{} for _ in variants]
-    for aps, variant in zip(found, variants, strict=True):
-        for name, value in variant.metrics.items():
-            if (class_ := class_of(name)) is not None:
-                aps[class_] = value
-    return {name: [aps.get(name) for aps in found] for name in dict.fromkeys(name for aps in found for name in aps)}
+def _class_tables(variants: list[Variant]) -> dict[str, dict[Variant, dict[str, float]]]:
+    """Returns each variant's AP by class, in one table for each definition of AP among them."""
+    tables: dict[str, dict[Variant, dict[str, float]]] = {}
+    for variant in variants:
+        for metric, value in variant.metrics.items():
+            if ap := class_ap(metric):
+                tables.setdefault(ap.definition, {}).setdefault(variant, {})[ap.name] = value
+    return tables
 
 
 def _origins(variant: Variant) -> dict[str, list[dict[str, Any]]]:
     """By grid, its shapes with their mean counts over the seeds."""
     grids: dict[str, list[dict[str, Any]]] = {}
     for same in zip(*(evidence["shapes"] for evidence in variant.evidence), strict=True):
-        counts = {kind: round(fmean(shape[kind] for shape in same)) for kind in ("true", "false")}
+        counts = {kind: fmean(shape[kind] for shape in same) for kind in ("true", "false")}
         grids.setdefault(same[0]["grid"], []).append(same[0] | counts)
     return grids
 

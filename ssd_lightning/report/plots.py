@@ -89,7 +89,7 @@ def _pairs(study: Study) -> Iterator[tuple[str, Plot]]:
 
 def _costs(study: Study) -> Iterator[tuple[str, Plot]]:
     costs: dict[str, Callable[[Variant], float | None]] = {
-        "Default boxes": lambda variant: variant.metrics.get("anchors"),
+        "Default boxes": study.default_boxes,
         "Parameters": lambda variant: variant.metrics.get("parameters"),
         "Latency, ms": lambda variant: variant.latency,
     }
@@ -142,13 +142,15 @@ def _precision(variants: Sequence[Variant]) -> Plot:
     ]
     menu = {"buttons": choices, "x": 0, "xanchor": "left", "y": 1.02, "yanchor": "bottom"}
     traces = [_line(v, colour, AXIS.tolist(), curve(v, None)) for v, colour in zip(variants, cycle(_COLOURS))]
-    return chart(traces, "Recall", "Precision", yaxis={"range": [0, 1.02]}, updatemenus=[menu], **LEGEND)
+    return chart(
+        traces, "Recall", "Interpolated precision at IoU 0.5", yaxis={"range": [0, 1.02]}, updatemenus=[menu], **LEGEND
+    )
 
 
 def _f1(variants: Sequence[Variant]) -> Plot:
     curves = [np.mean([each["diagnosis"]["f1_curve"] for each in variant.evidence], axis=0) for variant in variants]
     traces = [_line(v, c, AXIS.tolist(), f1.tolist()) for v, c, f1 in zip(variants, cycle(_COLOURS), curves)]
-    return chart(traces, "Score threshold", "F1", **LEGEND)
+    return chart(traces, "Score threshold", "F1 at IoU 0.5, classes pooled", **LEGEND)
 
 
 def _errors(variants: Sequence[Variant]) -> Plot:
@@ -160,4 +162,6 @@ def _errors(variants: Sequence[Variant]) -> Plot:
     ]
     legend = {"orientation": "h", "traceorder": "normal", "y": 1, "yanchor": "bottom"}
     style = {"barmode": "stack", "showlegend": True, "legend": legend, "uniformtext": {"minsize": 10, "mode": "hide"}}
-    return chart(traces, "Objects and detections", "", yaxis={"autorange": "reversed", "type": "category"}, **style)
+    return chart(
+        traces, "Detections and missed objects", "", yaxis={"autorange": "reversed", "type": "category"}, **style
+    )

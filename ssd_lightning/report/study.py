@@ -13,6 +13,7 @@ import numpy as np
 from ssd_lightning.errors import UserError, suggest
 from ssd_lightning.evaluation.noise import Noise, Replicates
 from ssd_lightning.files import read_json
+from ssd_lightning.report.metric_names import cap_of
 from ssd_lightning.report.variant import Variant, cell, facts_of
 from ssd_lightning.runs.config import Config, label, leaves, unknown_key
 from ssd_lightning.runs.folder import Run
@@ -20,6 +21,8 @@ from ssd_lightning.runs.folder import Run
 BEST, TIED, WORSE = "best", "tied", "worse"
 _OF_THE_BACKBONE = ("backbone.", "data.size", "trainer.precision", "trainer.accelerator")
 _SAME_SPEED = 1.1  # latencies nearer than this differ between two timings
+_NEARLY_AS_GOOD = 0.97  # of the best score: a tie alone may hide a large gap, where the noise is large
+ZERO = 0.0005  # a lower score is printed as 0.000
 
 
 class Study:
@@ -84,10 +87,34 @@ class Study:
 
     @property
     def cheapest(self) -> Variant | None:
-        """Of the contenders: by latency, and among those about as fast by parameters and then default boxes."""
-        timed = [(variant.latency, variant) for variant in self.contenders if variant.latency]
-        quick = [variant for latency, variant in timed if latency <= _SAME_SPEED * min(least for least, _ in timed)]
-        return min(quick, key=lambda v: (v.metrics["parameters"], v.metrics["anchors"]), default=None)
+        """Returns the fastest contender that scores nearly as much as the best, which may be the best itself.
+
+        Among those about as fast and no slower than the best, it has the fewest parameters and then default boxes.
+        There is none unless the contenders were all timed on the same hardware.
+        """
+        latencies = {variant: variant.latency for variant in self.contenders if variant.latency}
+        if not latencies or len(latencies) < len(self.contenders) or len(set(map(_hardware, latencies))) > 1:
+            return None
+        best = self.contenders[0]
+        least_score = _NEARLY_AS_GOOD * best.metrics[self.monitor]
+        close = [variant for variant in latencies if variant.metrics[self.monitor] >= least_score]
+        limit = min(latencies[best], _SAME_SPEED * min(latencies[variant] for variant in close))
+        fast = [variant for variant in close if latencies[variant] <= limit]
+        return min(fast, key=lambda variant: (variant.metrics["parameters"], variant.metrics["anchors"]))
+
+    @property
+    def all_zero(self) -> bool:
+        """Whether every score is 0, so that none is the best."""
+        return bool(self.scored) and all(variant.metrics[self.monitor] < ZERO for variant in self.scored)
+
+    @property
+    def trained(self) -> bool:
+        """Whether its rows are trainings, and not evaluations of given detectors or judgements of anchors."""
+        return any(variant.trained for variant in self.variants)
+
+    def default_boxes(self, variant: Variant) -> float | None:
+        """Returns the number of the default boxes that its score is of: the fitted ones, where those are ranked."""
+        return variant.metrics.get("fitted/anchors" if self.monitor.startswith("fitted/") else "anchors")
 
     def levels(self, key: str) -> list[Any]:
         """A key's values among the variants that have a score: numbers in order, and others as they were launched."""
@@ -120,13 +147,15 @@ class Study:
         return keys
 
     def _time(self) -> None:
-        """Each group times its backbone anew. Variants with the same one share its best time, without the drift."""
+        """Each group times its backbone anew. Those with the same one and the same hardware share its best time."""
         alike = defaultdict(list)
         for variant in self.variants:
             if timed := [each for each in variant.evidence if each["latency"]]:
                 backbone = {key: value for key, value in variant.facts.items() if key.startswith(_OF_THE_BACKBONE)}
                 parts = [(each.get("backbone_latency", 0), each["latency"] or 0) for each in timed]
-                alike[json.dumps([backbone, bool(parts[0][0])], sort_keys=True)].append((variant, parts))
+                alike[json.dumps([backbone, _hardware(variant), bool(parts[0][0])], sort_keys=True)].append(
+                    (variant, parts)
+                )
         for variants in alike.values():
             best = min(backbone for _, parts in variants for backbone, _ in parts)
             for variant, parts in variants:
@@ -137,10 +166,11 @@ class Study:
             resampled = np.mean([each["resampled"] for each in variant.evidence], axis=0)
             return Replicates(variant.scores(self.monitor), resampled, variant.training)
 
-        def grounds(variant: Variant) -> set[tuple[str, str]]:
-            return {(each["split"], each["monitor"]) for each in variant.evidence}
+        def grounds(variant: Variant) -> set[tuple[str, str, int]]:
+            runs = zip(variant.finished, variant.evidence, strict=False)
+            return {(each["split"], each["monitor"], self._cap(run)) for run, each in runs}
 
-        usable = {v: replicates(v) for v in self.scored if {monitor for _, monitor in grounds(v)} == {self.monitor}}
+        usable = {v: replicates(v) for v in self.scored if {monitor for _, monitor, _ in grounds(v)} == {self.monitor}}
         if not usable:
             return
         if len({ground for variant in self.scored for ground in grounds(variant)}) > 1 or len(usable) < len(
@@ -151,12 +181,17 @@ class Study:
             return
         best = self.scored[0]
         self.noise = noise = Noise(list(usable.values()), best.evidence[0]["images"])
+        has_winner = not self.on_test and not self.all_zero
         for variant, own in usable.items():
             variant.margin = noise.margin(own)
-            if not self.on_test and variant is not best:
+            if has_winner and variant is not best:
                 variant.behind = gap, least = usable[best].mean - own.mean, noise.least_difference(usable[best], own)
                 variant.verdict = WORSE if gap > least else TIED
-        best.verdict = "" if self.on_test else BEST
+        best.verdict = BEST if has_winner else ""
+
+    def _cap(self, run: Run) -> int:
+        """Returns the cap on detections behind its score. VOC's metrics have none."""
+        return 0 if "/voc" in self.monitor else cap_of(run.metrics)
 
 
 def choose(folders: Sequence[Path], only: Mapping[str, Sequence[str]]) -> list[list[Run]]:
@@ -197,6 +232,11 @@ def _runs(folder: Path) -> list[Run]:
 
 def _environment(run: Run) -> Config:
     return read_json(path) if (path := run.folder / "environment.json").exists() else {}
+
+
+def _hardware(variant: Variant) -> str:
+    environments = [_environment(run) for run in variant.finished]
+    return json.dumps(sorted({json.dumps([each.get("cpu"), each.get("gpus", [])[:1]]) for each in environments}))
 
 
 def _differing(configs: Iterable[Config]) -> list[str]:

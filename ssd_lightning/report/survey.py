@@ -81,13 +81,13 @@ def _plots(splits: dict[str, Records], whole: Records) -> dict[str, Plot]:
         "sizes": shares(
             lambda r: np.sqrt(sides(r).prod(axis=0)),
             np.linspace(0, 1, 26),
-            "Box size, as a fraction of the image",
+            "Box size: the square root of its share of the image's area",
             "boxes",
         ),
         "ratios": shares(
             ratios,
             np.geomspace(0.1, 10, 26),
-            "Box width over height",
+            "Box width over height, in pixels",
             "boxes",
             type="log",
             tickvals=[0.1, 0.25, 0.5, 1, 2, 4, 10],
@@ -95,11 +95,11 @@ def _plots(splits: dict[str, Records], whole: Records) -> dict[str, Plot]:
         "crowding": shares(
             per_image, np.arange(0, most + 2 + most // 30, 1 + most // 30) - 0.5, "Boxes in an image", "images"
         ),
-        "shapes": chart([dots], "Box width, as a fraction of the image's", "Box height"),
+        "shapes": chart([dots], "Box width, as a fraction of the image's", "Box height, as a fraction of the image's"),
         "images": chart(
             [frames],
             "Image width in pixels",
-            "Image height",
+            "Image height in pixels",
             xaxis={"rangemode": "tozero"},
             yaxis={"rangemode": "tozero"},
         ),

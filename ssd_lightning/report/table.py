@@ -1,6 +1,5 @@
 """A study's table: a row for each variant, for the page, the terminal, W&B and `variants.csv` alike."""
 
-import re
 from typing import Any
 
 from ssd_lightning.report.study import Study
@@ -36,18 +35,12 @@ def _row(study: Study, variant: Variant, promoted: list[Variant]) -> dict[str, A
         | {"behind by": gap, "noise": least}
         | {"before": variant.before, "# before": promoted.index(variant) + 1 if variant in promoted else None}
         | {name: figures[name] for name in others}
-        | beside(variant.cells, {name: figures.get(name) for name in ("anchors", "parameters")})
+        | beside(variant.cells, {"anchors": study.default_boxes(variant), "parameters": figures.get("parameters")})
         | {"latency ms": variant.latency}
         | {"positives per object": variant.history[-1].get("train/positives_per_object") if variant.history else None}
         | {"seeds": len(variant.finished) if any(len(other.runs) > 1 for other in study.variants) else None}
         | {"status": None if variant.status == "finished" else variant.status}
     )
-
-
-def class_of(figure: str) -> str | None:
-    """The class whose AP a figure is, by the rule that ranks its data set."""
-    found = re.fullmatch(r".*?/(voc07_ap|voc_ap|ap)/(.*)", figure, re.DOTALL)
-    return found[2] if found and found[1] != "voc_ap" else None
 
 
 def number(value: Any) -> str:

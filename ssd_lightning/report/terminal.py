@@ -8,8 +8,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ssd_lightning.report.metric_names import cap_notes, class_ap, is_cap
 from ssd_lightning.report.study import Study
-from ssd_lightning.report.table import class_of, number, rows
+from ssd_lightning.report.table import number, rows
 from ssd_lightning.runs.folder import Run
 
 _MOST_ROWS = 30
@@ -51,10 +52,11 @@ def plain_table(content: Sequence[Mapping[str, Any]], as_typed: Collection[str] 
 
 def figures_table(run: Run) -> Table:
     """One run's figures, after a line for each class."""
-    table = Table(box=None, show_header=False, pad_edge=False)
+    table = Table(box=None, show_header=False, pad_edge=False, caption_justify="left")
+    table.caption = " ".join(cap_notes(run.metrics)) or None
     table.add_column()
     table.add_column(justify="right")
-    for name, value in sorted(run.metrics.items(), key=lambda item: class_of(item[0]) is None):
+    for name, value in sorted(run.metrics.items(), key=lambda item: class_ap(item[0]) is None):
         if "/voc_ap/" not in name:
-            table.add_row(Text(name), number(value))
+            table.add_row(Text(name), number(round(value) if is_cap(name) else value))
     return table

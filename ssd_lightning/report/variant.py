@@ -77,11 +77,15 @@ class Variant:
         """Equal for variants that are the same trainings under other NMS settings."""
         return json.dumps({key: value for key, value in self.facts.items() if not key.startswith("nms.")})
 
+    @property
+    def trained(self) -> bool:
+        """Whether its runs are trainings, whose scores depend on their seeds."""
+        return "optimizer._target_" in self.facts
+
     @cached_property
     def metrics(self) -> Figures:
         """Means over its finished runs."""
-        means = _means([run.metrics for run in self.finished])
-        return means | ({"anchors": means["fitted/anchors"]} if "fitted/anchors" in means else {})
+        return _means([run.metrics for run in self.finished])
 
     def scores(self, figure: str) -> dict[int, float]:
         """By seed."""

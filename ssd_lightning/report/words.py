@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from ssd_lightning.errors import listing
-from ssd_lightning.report.study import Study
+from ssd_lightning.report.metric_names import cap_notes
+from ssd_lightning.report.study import ZERO, Study
 from ssd_lightning.report.variant import Variant
 
 
@@ -13,34 +14,68 @@ def conclusion(study: Study) -> list[str]:
 
 def _verdict(study: Study) -> Iterator[str]:
     if not study.scored:
-        yield "No variant finished with a score."
+        finished = any(variant.finished for variant in study.variants)
+        yield f"No finished run has a value for {study.monitor}." if finished else "No variant finished with a score."
         return
     if study.on_test:
         yield "These are test scores, so the rows are not ranked: choose among variants on validation data."
         return
     best, *others = study.scored
     score = f"{study.monitor} {best.score:.3f}" + (f" ± {best.margin:.3f}" if best.margin is not None else "")
+    leaders = [variant for variant in study.scored if variant.score == best.score]
     if not others:
         yield f"{best.name} has {score}."
-    elif not study.noise:
-        yield f"The highest score is that of {_named(best)}, with {score}."
-        apart = "The variants were not all scored on the same images by the same figure, so there is no verdict."
-        yield apart if best.evidence else "These figures come from the labels alone: train to see if accuracy follows."
-    else:
-        tied, cheapest = study.contenders[1:], study.cheapest
+        return
+    if study.all_zero:
+        yield f"Every variant has {study.monitor} 0.000, so none is the best."
+        if study.trained:
+            yield "Check the labels with ssd data and the default boxes with ssd anchors, or train for longer."
+        return
+    if len(leaders) > 1:
+        yield f"{_listed(leaders)} share the highest score, {score}."
+    elif study.noise:
         yield f"The best is {_named(best)}, with {score}."
-        if not tied:
-            yield "Every other variant is worse by more than the noise."
-            return
-        worse = len(others) - len(tied)
-        rest = f" The other {'one is' if worse == 1 else f'{worse} are'} worse by more than the noise." * bool(worse)
-        rest = rest or " That takes more validation images or seeds, or fewer variants."
-        yield f"{_listed(tied) if worse or len(tied) == 1 else 'The others'} cannot be told from it.{rest}"
-        if cheapest:
-            figures = cheapest.metrics
-            costs = f"{figures['anchors']:,} default boxes and {figures['parameters']:,} parameters"
-            who = "the best itself" if cheapest is best else _named(cheapest)
-            yield f"The cheapest of those that may be best is {who}: {cheapest.latency:.1f} ms an image, {costs}."
+    else:
+        yield f"The highest score is that of {_named(best)}, with {score}."
+    if study.noise:
+        yield from _ties(study)
+        yield from _cheapest(study)
+    elif study.monitor.endswith("mean_best_iou"):
+        yield "These figures come from the labels alone: train to see if accuracy follows."
+    elif all(variant.evidence for variant in study.scored):
+        yield "The variants were not all scored on the same images by the same metric, so there is no verdict."
+    else:
+        yield "Some runs have lost their evidence.json, so there is no verdict."
+
+
+def _ties(study: Study) -> Iterator[str]:
+    best, *tied = study.contenders
+    worse = len(study.scored) - len(study.contenders)
+    if not tied:
+        yield "Every other variant with a score is worse by more than the noise."
+    elif not worse:
+        yield "The differences are within the noise. Add seeds or validation images to separate them."
+    else:
+        rest = "The other one is" if worse == 1 else f"The other {worse} are"
+        yield f"{_listed(tied)} cannot be told from #{best.number}. {rest} worse by more than the noise."
+
+
+def _cheapest(study: Study) -> Iterator[str]:
+    def costs(variant: Variant) -> str:
+        boxes, parameters = variant.metrics["anchors"], variant.metrics["parameters"]
+        return f"{variant.latency:.1f} ms an image, {boxes:,} default boxes and {parameters:,} parameters"
+
+    best, *tied = study.contenders
+    if not tied or not (cheapest := study.cheapest):
+        return
+    if cheapest is best:
+        yield f"No cheaper variant scores nearly as much as #{best.number}, which has {costs(best)}."
+    else:
+        gap = best.metrics[study.monitor] - cheapest.metrics[study.monitor]
+        yield (
+            f"The cheapest that scores nearly as much is {_named(cheapest)}, {gap:.3f} behind: {costs(cheapest)}. "
+            f"#{best.number} has {costs(best)}."
+        )
 
 
 def _promotion(study: Study) -> Iterator[str]:
@@ -49,7 +84,14 @@ def _promotion(study: Study) -> Iterator[str]:
         before = sorted(promoted, key=lambda variant: -(variant.before or 0))
         order = ", ".join(f"#{variant.number}" for variant in before)
         yield "Fine-tuning kept their order." if before == promoted else f"Before fine-tuning, their order was {order}."
-    if lost := [variant for variant in promoted if (variant.score or 0) < (variant.before or 0)]:
+    kept = {variant: sum(run.metrics.get("epoch") == 0 for run in variant.finished) for variant in study.scored}
+    if unimproved := [
+        f"#{variant.number}" if count == len(variant.finished) else f"{count} of the seeds of #{variant.number}"
+        for variant, count in kept.items()
+        if count
+    ]:
+        yield f"Fine-tuning brought no gain, so the starting weights were kept, for {listing(unimproved, 12)}."
+    if lost := [variant for variant in promoted if (variant.before or 0) - (variant.score or 0) >= ZERO]:
         yield f"{_listed(lost)} scored higher before fine-tuning."
 
 
@@ -63,6 +105,7 @@ def _caveats(study: Study) -> Iterator[str]:
         yield f"With one seed, seed noise is unmeasured: only the choice of images is allowed for.{remedy}"
     if study.noise and len(study.scored) > 1 and all(each.facts.get("backbone.frozen") for each in study.scored):
         yield "The backbone was frozen. Training it can reorder variants that differ only in k or in their boxes' size."
+    yield from cap_notes(*(run.metrics for variant in study.scored for run in variant.finished))
     if study.mixed_code:
         yield "These runs did not all come from the same source code."
     if unfinished := [variant for variant in study.ranked if len(variant.finished) < len(variant.runs)]:

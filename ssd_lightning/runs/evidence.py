@@ -87,9 +87,10 @@ class Witness:
         write_text(run.folder / "evidence.json", json.dumps(evidence))
         return evidence
 
-    def pictures(self, found: Detections) -> list[Picture]:
+    def pictures(self, found: Detections, count: int = _EXAMPLES) -> list[Picture]:
+        """Returns up to `count` images with their objects and best detections, for an experiment tracker."""
         pictures = []
-        for place, image, scale in self._shown:
+        for place, image, scale in self._thumbnails(count):
             objects = self.targets.only(self.targets.image == place)
             truth = Detections(objects.boxes * scale, torch.ones(len(objects.labels)), objects.labels, objects.image)
             best = found[found.image == place][: len(truth) + _SPARE_DETECTIONS]
@@ -121,9 +122,12 @@ class Witness:
 
     @cached_property
     def _shown(self) -> list[tuple[int, Image.Image, float]]:
-        """Images from all over the split, made small: each one's place, pixels and scale."""
+        return self._thumbnails(_EXAMPLES)
+
+    def _thumbnails(self, count: int) -> list[tuple[int, Image.Image, float]]:
+        """Returns up to `count` images from all over the split, made small: each one's place, pixels and scale."""
         shown, labelled = [], self.targets.learnable().image.unique().tolist()
-        for place in labelled[:: max(1, len(labelled) // _EXAMPLES)][:_EXAMPLES]:
+        for place in labelled[:: max(1, len(labelled) // count)][:count]:
             if path := self.records[int(self.targets.ids[place])].image:
                 image = read_thumbnail(path, _SIDE)
                 shown.append((place, image, image.width / int(self.targets.sizes[place, 0])))

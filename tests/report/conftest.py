@@ -8,6 +8,18 @@ from tests.helpers import TINY, voc_object, write_voc
 
 CLASSES = ("<b>x</b>", "=1+1", "</script>'\"")
 
+DETAILS = {
+    "shapes": [],
+    "examples": [],
+    "diagnosis": {
+        "threshold": 0.5,
+        "f1": 0.5,
+        "f1_curve": [0.5] * 51,
+        "precision": {"cat": [0.5] * 51},
+        "counts": dict.fromkeys(("true", "missed", "duplicate", "class", "localisation", "background"), 1),
+    },
+}
+
 
 @pytest.fixture(scope="package")
 def swept(tmp_path_factory):
@@ -21,16 +33,19 @@ def swept(tmp_path_factory):
     return folder / "sweep"
 
 
-def made_up(folder, variants, split="same", **config):
+def made_up(folder, variants, split="same", metrics=None, environment=None, **config):
     """A sweep's folder, from each variant's k, seed, score and latency. The resamples spread by 0.01."""
     rng, names = np.random.default_rng(0), []
     for k, seed, score, latency in variants:
         names.append(f"{k}-{seed}")
         run = Run(folder / names[-1], f"{folder}/{names[-1]}", folder.name, {"anchors.k": k, "seed": seed}, "finished")
         run.write_config({"anchors": {"k": k}, "seed": seed, "data": {"val": "val"}} | config)
-        run.write_metrics({"val/map": score, "anchors": k, "parameters": k})
+        run.write_metrics({"val/map": score, "anchors": k, "parameters": k} | (metrics or {}))
+        run.write_environment(environment or {})
         evidence = {"monitor": "val/map", "images": 500, "split": split, "latency": latency}
-        write_json(run.folder / "evidence.json", evidence | {"resampled": rng.normal(score, 0.01, 500).tolist()})
+        write_json(
+            run.folder / "evidence.json", evidence | DETAILS | {"resampled": rng.normal(score, 0.01, 500).tolist()}
+        )
         run.save()
     write_json(folder / "sweep.json", {"keys": ["anchors.k"], "runs": names})
     return folder

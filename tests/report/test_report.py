@@ -74,9 +74,10 @@ def test_the_conclusion_names_the_best_its_equals_and_the_cheapest(tmp_path):
     study = Study([made_up(tmp_path, [(1, 0, 0.3, 1), (2, 0, 0.49, 10.5), (3, 0, 0.495, 10), (4, 0, 0.5, 20)])])
     assert conclusion(study) == [
         "The best is #1 (anchors.k=4), with val/map 0.500 ± 0.020.",
-        "#2 (anchors.k=3) and #3 (anchors.k=2) cannot be told from it. The other one is worse by more than the noise.",
-        "The cheapest of those that may be best is #3 (anchors.k=2): "
-        "10.5 ms an image, 2 default boxes and 2 parameters.",
+        "#2 (anchors.k=3) and #3 (anchors.k=2) cannot be told from #1. The other one is worse by more than the noise.",
+        "The cheapest that scores nearly as much is #3 (anchors.k=2), 0.010 behind: "
+        "10.5 ms an image, 2 default boxes and 2 parameters. "
+        "#1 has 20.0 ms an image, 4 default boxes and 4 parameters.",
         "With one seed, seed noise is unmeasured: only the choice of images is allowed for.",
     ]
 
