@@ -25,7 +25,7 @@ class Network(nn.Module):
         self.requires_grad_(False).eval()
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        predictions = self.head(self.backbone(images.permute(0, 3, 1, 2)))
+        predictions = self.head(self.backbone(images.permute(0, 3, 1, 2), self.head.pyramid.taps))
         return predictions.boxes, predictions.scores
 
 

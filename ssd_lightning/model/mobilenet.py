@@ -1,12 +1,14 @@
 """SSDLite's MobileNetV3."""
 
+from collections.abc import Iterator
 from functools import partial
 
 from torch import Tensor, nn
 from torchvision.models import mobilenet_v3_large
 
 from ssd_lightning.errors import UserError
-from ssd_lightning.model.backbone import Backbone, create_timm_model
+from ssd_lightning.model.backbone import Backbone
+from ssd_lightning.model.timm_features import create_timm_model
 from ssd_lightning.settings import Positive, Size, checked
 
 _C4 = 13  # the block that halves the resolution for the last time
@@ -54,6 +56,7 @@ class _Body(nn.Module):
         self.fine = nn.Sequential(*features[:_C4], expansion)
         self.coarse = nn.Sequential(*rest, *features[_C4 + 1 :])
 
-    def forward(self, images: Tensor) -> list[Tensor]:
+    def forward(self, images: Tensor) -> Iterator[Tensor]:
         fine = self.fine(images)
-        return [fine, self.coarse(fine)]
+        yield fine
+        yield self.coarse(fine)

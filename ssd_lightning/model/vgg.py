@@ -1,12 +1,15 @@
 """The paper's VGG-16."""
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.models.vgg import cfgs, make_layers
 
 from ssd_lightning.errors import UserError
-from ssd_lightning.model.backbone import Backbone, create_timm_model
+from ssd_lightning.model.backbone import Backbone
+from ssd_lightning.model.timm_features import create_timm_model
 from ssd_lightning.settings import Size, checked
 
 _POOL3, _POOL4, _POOL5 = 16, 23, 30  # their places among VGG-16's layers
@@ -56,7 +59,7 @@ class _Body(nn.Module):
         self.fc6.load_state_dict({"weight": fc["fc1.weight"][::4, :, ::3, ::3], "bias": fc["fc1.bias"][::4]})
         self.fc7.load_state_dict({"weight": fc["fc2.weight"][::4, ::4], "bias": fc["fc2.bias"][::4]})
 
-    def forward(self, images: Tensor) -> list[Tensor]:
+    def forward(self, images: Tensor) -> Iterator[Tensor]:
         conv4_3 = self.features[:_POOL4](images)
-        fc7 = self.fc7(self.fc6(self.features[_POOL4:](conv4_3)).relu()).relu()
-        return [F.normalize(conv4_3, dim=1) * self.scale[:, None, None], fc7]
+        yield F.normalize(conv4_3, dim=1) * self.scale[:, None, None]
+        yield self.fc7(self.fc6(self.features[_POOL4:](conv4_3)).relu()).relu()

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import timm
 import torch
@@ -103,7 +105,7 @@ def test_a_misspelt_backbone_gets_a_suggestion():
 def test_ssdlites_mobilenet_computes_what_the_published_weights_do():
     backbone, images = SSDLiteMobileNet(size=96).eval(), torch.rand(1, 3, 96, 96)
     published = timm.create_model("mobilenetv3_large_100.ra_in1k", pretrained=True).eval()
-    torch.testing.assert_close(backbone.body(images)[1], published.forward_features(images), atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close([*backbone.body(images)][1], published.forward_features(images), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.slow
@@ -112,3 +114,37 @@ def test_vgg_takes_every_fourth_unit_of_the_published_classifier():
     assert body.features[28].weight.equal(published.features[28].weight)
     assert body.fc6.weight[2, 5, 1, 2] == published.pre_logits.fc1.weight[8, 5, 3, 6]
     assert body.fc7.weight[2, 5] == published.pre_logits.fc2.weight[8, 20]
+
+
+def timm_backbone(name, **settings):
+    return partial(TimmBackbone, name, **settings)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        pytest.param(timm_backbone("test_resnet"), id="list"),
+        pytest.param(timm_backbone("test_resnet", layers=[3, 1, 2]), id="chosen-layers"),
+        pytest.param(timm_backbone("test_efficientnet"), id="efficientnet"),
+        pytest.param(timm_backbone("mobilenetv3_small_050"), id="mobilenet"),
+        pytest.param(timm_backbone("pit_ti_224"), id="hooks"),
+        pytest.param(SSDLiteMobileNet, id="ssdlite"),
+        pytest.param(timm_backbone("sam2_hiera_tiny"), id="getter", marks=pytest.mark.slow),
+        pytest.param(timm_backbone("xception41"), id="flattened-hooks", marks=pytest.mark.slow),
+        pytest.param(SSDVGG16, id="vgg", marks=pytest.mark.slow),
+    ],
+)
+def test_a_backbone_runs_and_counts_only_the_stages_that_a_map_needs(build):
+    backbone, images = build(pretrained=False, frozen=False, size=64).eval(), torch.randint(256, (2, 3, 64, 64))
+    every, ran = backbone(images), set()
+    for layer in backbone.modules():
+        layer.register_forward_pre_hook(lambda layer, _: ran.update(layer.parameters(recurse=False)))
+    for index in list(every)[:-1]:
+        ran.clear()
+        backbone.zero_grad()
+        [(place, map_)] = backbone(images, {index}).items()
+        assert place == index
+        assert map_.equal(every[index])
+        map_.sum().backward()
+        learning = {parameter for parameter in backbone.parameters() if parameter.grad is not None}
+        assert set(backbone.parameters_for({index})) == learning == ran < set(backbone.parameters())
