@@ -60,10 +60,12 @@ class TrainingSet(EvaluationSet):
         super().__init__(records, classes, size)
         self.augment, self.pipeline, self.seed = augment, Pipeline(augment, size), seed
 
-    def __getitems__(self, keys: Sequence[tuple[int, int]]) -> Batch:
-        indices, images, records, views = [index for _, index in keys], [], [], []
+    def __getitems__(self, keys: Sequence[tuple[int, int] | int]) -> Batch:
+        # Under `overfit_batches` Lightning samples plain indices. Each epoch then has the same augmented images.
+        pairs = [key if isinstance(key, tuple) else (0, key) for key in keys]
+        indices, images, records, views = [index for _, index in pairs], [], [], []
         maps = self.cached.batch(indices) if self.cached else None
-        for epoch, index in keys:
+        for epoch, index in pairs:
             record, seed = self.records[index], (self.seed, epoch, index)
             record = record.only(~(record.difficult | record.crowd))
             if self.augment.needs_pixels:

@@ -49,7 +49,7 @@ class Recipe:
 class Stop(NamedTuple):
     """Why a member trains no more."""
 
-    status: Literal["diverged", "failed"]
+    status: Literal["diverged", "failed", "stopped"]
     error: str
 
 
