@@ -8,6 +8,9 @@ import numpy as np
 from scipy.special import stdtrit
 
 RISK = 0.05  # that an interval misses, and that a sweep of equal variants shows any difference at all
+# A single training with the score p is taken to have a standard deviation over seeds of this times sqrt(p * (1 - p)).
+# experiments/studies/seeds measures it on real trainings.
+SEED_ALLOWANCE = 0.03
 
 
 @dataclass
@@ -18,11 +21,13 @@ class Replicates:
         scores: By seed.
         resampled: [R], their mean on each resample of the images.
         training: Equal for variants that are the same trainings, scored in different ways.
+        trained: Whether the scores stand for a recipe, and so depend on its seed. Those of given weights do not.
     """
 
     scores: dict[int, float]
     resampled: np.ndarray
     training: Hashable
+    trained: bool = True
 
     @property
     def mean(self) -> float:
@@ -34,7 +39,8 @@ class Noise:
 
     A margin adds the variance over resamples to that over seeds, and takes Student's t at Satterthwaite's degrees of
     freedom. A few seeds say little of one variant's variance, so it is taken as at least that of all variants pooled.
-    An unstable variant, which would drown the others, is left out of that pool.
+    An unstable variant, which would drown the others, is left out of that pool. One seed says nothing of a variant's
+    variance, so it is also taken as at least the one that `SEED_ALLOWANCE` gives.
     """
 
     def __init__(self, variants: Sequence[Replicates], images: int) -> None:
@@ -53,15 +59,17 @@ class Noise:
 
     def margin(self, variant: Replicates) -> float:
         """Half the width of the interval around its mean."""
-        return self._margin(variant.resampled, self._of_seeds(variant), self._freedom(variant), RISK)
+        seeds, allowance = self._of_seeds(variant), self._allowance(variant)
+        return self._margin(variant.resampled, seeds, self._freedom(variant), allowance, RISK)
 
     def least_difference(self, a: Replicates, b: Replicates) -> float:
         """What their means must differ by. The best is chosen after the fact, so every pair shares the risk."""
         seeds, freedom = self._of_seeds(a) + self._of_seeds(b), min(self._freedom(a), self._freedom(b))
+        allowance = self._allowance(a) + self._allowance(b)
         if a.training == b.training and a.scores.keys() == b.scores.keys():  # most of a seed's luck cancels
             gaps = [a.scores[seed] - b.scores[seed] for seed in a.scores]
-            seeds, freedom = _variance(gaps) / len(gaps), len(gaps) - 1
-        return self._margin(a.resampled - b.resampled, seeds, freedom, RISK / self._pairs)
+            seeds, freedom, allowance = _variance(gaps) / len(gaps), len(gaps) - 1, 0.0
+        return self._margin(a.resampled - b.resampled, seeds, freedom, allowance, RISK / self._pairs)
 
     def _unstable(self, scores: Sequence[float]) -> bool:
         """Whether they differ far more than chance allows beside the other variants'."""
@@ -73,14 +81,21 @@ class Noise:
     def _of_seeds(self, variant: Replicates) -> float:
         return max(self._pooled, _variance(list(variant.scores.values()))) / len(variant.scores)
 
-    def _margin(self, resampled: np.ndarray, seeds: float, seed_freedom: int, risk: float) -> float:
+    def _allowance(self, variant: Replicates) -> float:
+        """Returns the variance that a training with one seed gets on top of the pooled one."""
+        if len(variant.scores) > 1 or not variant.trained:
+            return 0.0
+        return max(0.0, SEED_ALLOWANCE**2 * variant.mean * (1 - variant.mean) - self._pooled)
+
+    def _margin(self, resampled: np.ndarray, seeds: float, seed_freedom: int, allowance: float, risk: float) -> float:
+        """The variances of `resampled` and `seeds` are estimates. The `allowance` is fixed, so it widens no t."""
         if not self._image_freedom:
             return math.inf
         images = float(resampled.var(ddof=1))
-        if not images + seeds:
-            return 0.0
-        freedom = (images + seeds) ** 2 / (images**2 / self._image_freedom + seeds**2 / max(1, seed_freedom))
-        return float(stdtrit(freedom, 1 - risk / 2)) * math.sqrt(images + seeds)
+        total = images + seeds + allowance
+        uncertainty = images**2 / self._image_freedom + seeds**2 / max(1, seed_freedom)
+        freedom = total**2 / uncertainty if uncertainty else math.inf
+        return float(stdtrit(freedom, 1 - risk / 2)) * math.sqrt(total)
 
 
 def _variance(values: Sequence[float]) -> float:

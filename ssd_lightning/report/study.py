@@ -164,7 +164,7 @@ class Study:
     def _judge(self) -> None:
         def replicates(variant: Variant) -> Replicates:
             resampled = np.mean([each["resampled"] for each in variant.evidence], axis=0)
-            return Replicates(variant.scores(self.monitor), resampled, variant.training)
+            return Replicates(variant.scores(self.monitor), resampled, variant.training, variant.trained)
 
         def grounds(variant: Variant) -> set[tuple[str, str, int]]:
             runs = zip(variant.finished, variant.evidence, strict=False)

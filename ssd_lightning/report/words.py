@@ -98,11 +98,11 @@ def _promotion(study: Study) -> Iterator[str]:
 def _caveats(study: Study) -> Iterator[str]:
     if study.noise and (deviation := study.noise.seed_deviation) is not None:
         yield f"From seed to seed, a run's score has a standard deviation of {deviation:.3f}."
-    elif study.noise:
-        remedy = " Sweep seed=0,1,2 to measure it." * (
-            "optimizer._target_" in study.variants[0].facts and "from" not in study.keys
-        )
-        yield f"With one seed, seed noise is unmeasured: only the choice of images is allowed for.{remedy}"
+    elif study.noise and not study.trained:
+        yield "The intervals and verdicts are of these very detectors: training them again could score otherwise."
+    elif study.noise and not study.all_zero:
+        remedy = "" if "from" in study.keys else " Sweep seed=0,1,2 to measure it, which can separate closer variants."
+        yield f"With one seed, the intervals and verdicts include a cautious allowance for seed noise.{remedy}"
     if study.noise and len(study.scored) > 1 and all(each.facts.get("backbone.frozen") for each in study.scored):
         yield "The backbone was frozen. Training it can reorder variants that differ only in k or in their boxes' size."
     yield from cap_notes(*(run.metrics for variant in study.scored for run in variant.finished))

@@ -48,6 +48,7 @@ def test_the_interval_is_as_wide_as_a_plain_bootstraps():
     found, rng = detect(objects, hardness, 1, np.random.default_rng(1)), np.random.default_rng(2)
     plain = [plainly_rescored(found, objects, rng.integers(100, size=100))["voc07_map"] for _ in range(200)]
     low, high = np.percentile(plain, [2.5, 97.5])
+    variant.trained = False
     assert Noise([variant], 100).margin(variant) == pytest.approx((high - low) / 2, rel=0.15)
 
 
@@ -58,6 +59,7 @@ def simulated_sweep(seed, skills, seeds, seed_noise):
         replicates(objects, hardness, rng.normal(skill, seed_noise, seeds), rng, weights, name)
         for name, skill in enumerate(skills)
     ]
+    variants = [replace(variant, trained=seed_noise > 0) for variant in variants]
     noise = Noise(variants, 150)
     return [abs(a.mean - b.mean) > noise.least_difference(a, b) for a, b in combinations(variants, 2)]
 
@@ -80,6 +82,40 @@ def test_equal_variants_are_seldom_told_apart(variants, seeds, seed_noise, sweep
 
 def test_a_planted_difference_is_found():
     assert all(all(simulated_sweep(seed, [2.5, 0.5, 0.5], 3, 0.1)[:2]) for seed in range(8))
+
+
+# val/map of ten real trainings on BCCD that differ only in their seed: `bccd-more-validation` of
+# experiments/studies/seeds. Resampling its 175 images moves the difference of two runs by 0.0039 * sqrt(2).
+REAL_SEEDS = [0.1982, 0.1948, 0.2092, 0.1944, 0.1997, 0.2241, 0.2077, 0.2084, 0.206, 0.186]
+
+
+def one_seed_each(scores, training=None):
+    rng = np.random.default_rng(0)
+    return [Replicates({0: score}, rng.normal(score, 0.0039, 500), training or n) for n, score in enumerate(scores)]
+
+
+def told_apart(a, b):
+    return abs(a.mean - b.mean) > Noise([a, b], 175).least_difference(a, b)
+
+
+def test_with_one_seed_real_trainings_of_one_recipe_are_seldom_told_apart():
+    assert np.mean([told_apart(a, b) for a, b in combinations(one_seed_each(REAL_SEEDS), 2)]) <= 0.05
+
+
+@pytest.mark.parametrize("scores", [(0.55, 0.45), (0.2, 0.14), (0.03, 0.0), (1.0, 0.95)])
+def test_with_one_seed_a_large_gap_is_still_found(scores):
+    assert told_apart(*one_seed_each(scores))
+
+
+def test_one_training_under_two_nms_settings_gets_no_allowance():
+    assert not told_apart(*one_seed_each([0.5, 0.48]))
+    assert told_apart(*one_seed_each([0.5, 0.48], training="one"))
+
+
+def test_another_variants_equal_seeds_do_not_remove_the_allowance():
+    a, b = one_seed_each([0.5, 0.48])
+    failed = Replicates({0: 0.0, 1: 0.0}, np.zeros(500), "learns nothing")
+    assert Noise([a, b, failed], 175).least_difference(a, b) > 0.04
 
 
 def test_with_no_noise_of_images_the_verdict_is_students():

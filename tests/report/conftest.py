@@ -8,6 +8,7 @@ from tests.helpers import TINY, voc_object, write_voc
 
 CLASSES = ("<b>x</b>", "=1+1", "</script>'\"")
 
+TRAINING = {"optimizer": {"_target_": "ssd_lightning.training.AdamW"}}
 DETAILS = {
     "shapes": [],
     "examples": [],
@@ -39,7 +40,7 @@ def made_up(folder, variants, split="same", metrics=None, environment=None, **co
     for k, seed, score, latency in variants:
         names.append(f"{k}-{seed}")
         run = Run(folder / names[-1], f"{folder}/{names[-1]}", folder.name, {"anchors.k": k, "seed": seed}, "finished")
-        run.write_config({"anchors": {"k": k}, "seed": seed, "data": {"val": "val"}} | config)
+        run.write_config({"anchors": {"k": k}, "seed": seed, "data": {"val": "val"}} | TRAINING | config)
         run.write_metrics({"val/map": score, "anchors": k, "parameters": k} | (metrics or {}))
         run.write_environment(environment or {})
         evidence = {"monitor": "val/map", "images": 500, "split": split, "latency": latency}

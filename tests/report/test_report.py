@@ -73,13 +73,20 @@ def test_promotion_trains_the_backbone_from_the_best_weights(ssd, swept):
 def test_the_conclusion_names_the_best_its_equals_and_the_cheapest(tmp_path):
     study = Study([made_up(tmp_path, [(1, 0, 0.3, 1), (2, 0, 0.49, 10.5), (3, 0, 0.495, 10), (4, 0, 0.5, 20)])])
     assert conclusion(study) == [
-        "The best is #1 (anchors.k=4), with val/map 0.500 ± 0.020.",
+        "The best is #1 (anchors.k=4), with val/map 0.500 ± 0.036.",
         "#2 (anchors.k=3) and #3 (anchors.k=2) cannot be told from #1. The other one is worse by more than the noise.",
         "The cheapest that scores nearly as much is #3 (anchors.k=2), 0.010 behind: "
         "10.5 ms an image, 2 default boxes and 2 parameters. "
         "#1 has 20.0 ms an image, 4 default boxes and 4 parameters.",
-        "With one seed, seed noise is unmeasured: only the choice of images is allowed for.",
+        "With one seed, the intervals and verdicts include a cautious allowance for seed noise. "
+        "Sweep seed=0,1,2 to measure it, which can separate closer variants.",
     ]
+
+
+def test_a_small_gap_separates_given_detectors_but_not_trainings_with_one_seed(tmp_path):
+    runs = [(1, 0, 0.46, 1), (2, 0, 0.5, 1)]
+    assert Study([made_up(tmp_path / "trained", runs)]).ranked[1].verdict == "tied"
+    assert Study([made_up(tmp_path / "evaluated", runs, optimizer=None)]).ranked[1].verdict == "worse"
 
 
 def test_merged_seeds_join_and_can_undo_a_verdict(tmp_path):
