@@ -147,15 +147,14 @@ class Study:
         return keys
 
     def _time(self) -> None:
-        """Each group times its backbone anew. Those with the same one and the same hardware share its best time."""
+        """Each group times its backbone anew. Variants with the same stages and hardware share the best time."""
         alike = defaultdict(list)
         for variant in self.variants:
             if timed := [each for each in variant.evidence if each["latency"]]:
                 backbone = {key: value for key, value in variant.facts.items() if key.startswith(_OF_THE_BACKBONE)}
                 parts = [(each.get("backbone_latency", 0), each["latency"] or 0) for each in timed]
-                alike[json.dumps([backbone, _hardware(variant), bool(parts[0][0])], sort_keys=True)].append(
-                    (variant, parts)
-                )
+                key = [backbone, timed[0].get("backbone_stages", 0), _hardware(variant), bool(parts[0][0])]
+                alike[json.dumps(key, sort_keys=True)].append((variant, parts))
         for variants in alike.values():
             best = min(backbone for _, parts in variants for backbone, _ in parts)
             for variant, parts in variants:

@@ -47,6 +47,7 @@ class Evidence(TypedDict):
     examples: list[Example]
     latency: float | None  # milliseconds
     backbone_latency: NotRequired[float]  # its part of that
+    backbone_stages: NotRequired[int]  # how many of the backbone's feature maps were computed in that time
 
 
 @dataclass
@@ -65,6 +66,7 @@ class Witness:
         found: Detections,
         anchors: "Anchors | None" = None,
         latency: tuple[float, float] = (0, 0),
+        backbone_stages: int = 0,
     ) -> Evidence:
         """`latency` is the backbone's and the rest's, if they were timed."""
         targets, classes = self.targets, self.classes
@@ -83,6 +85,7 @@ class Witness:
             examples=[self._example(run, number, kept, kinds) for number in range(len(self._shown))],
             latency=round(sum(latency), 2) or None,
             backbone_latency=latency[0],
+            backbone_stages=backbone_stages,
         )
         write_text(run.folder / "evidence.json", json.dumps(evidence))
         return evidence

@@ -30,7 +30,8 @@ class Examiner:
     def write(self, run: Run, monitor: str, member: Member, setting: int) -> Evidence:
         """Writes the evidence of the member's NMS setting number `setting`. Call `measure_latencies` first."""
         latency = self._latencies[member][setting]
-        return self.witness.write(run, monitor, member.scored[setting][0], member.recipe.anchors, latency)
+        stages = max(member.head.pyramid.taps) + 1
+        return self.witness.write(run, monitor, member.scored[setting][0], member.recipe.anchors, latency, stages)
 
     def costs(self, member: Member) -> Figures:
         parameters = sum(each.numel() for part in (self.module.backbone, member.head) for each in part.parameters())

@@ -165,3 +165,11 @@ def test_a_backbone_that_was_timed_at_a_slow_moment_makes_no_variant_dearer(tmp_
     study = Study([tmp_path])
     assert [variant.latency for variant in study.variants] == [101, 130]
     assert study.cheapest is study.variants[0]
+
+
+def test_a_backbone_does_not_get_the_time_of_fewer_stages(tmp_path):
+    made_up(tmp_path, [(1, 0, 0.5, 110), (2, 0, 0.5, 70)])
+    for name, backbone, stages in (("1-0", 100, 5), ("2-0", 50, 3)):
+        file = tmp_path / name / "evidence.json"
+        write_json(file, json.loads(file.read_text()) | {"backbone_latency": backbone, "backbone_stages": stages})
+    assert [variant.latency for variant in Study([tmp_path]).variants] == [110, 70]
