@@ -26,6 +26,8 @@ from ssd_lightning.errors import UserError, suggest
 from ssd_lightning.files import digest
 from ssd_lightning.runs.config import Config, without
 
+# These are settings of the whole command, and of no run.
+COMMAND_KEYS = ("out", "dry_run", "reuse")
 # Run folders are ours to make and fill, after the checks.
 _QUIET = (
     *("hydra.run.dir=.", "hydra.sweep.dir=${out}", "hydra.sweep.subdir=.", "hydra.output_subdir=null"),
@@ -38,6 +40,7 @@ class Composer:
 
     Attributes:
         master: The config without the swept keys, and with Hydra's own.
+        swept, fixed: The keys that the command line gives several values, and one.
         sweeping: Whether this is a multirun.
     """
 
@@ -56,6 +59,7 @@ class Composer:
         self._parser = OverridesParser.create(self.hydra.config_loader)
         self._files: dict[str, str] = {}
         self._parsed: dict[str, Override] = {}
+        self._chosen_names: dict[tuple[str, ...], dict[str, Any]] = {}
         self._by_choices: dict[tuple[str, ...], DictConfig] = {}
 
         typed = [self.translate(argument) for argument in options.overrides]
@@ -65,14 +69,15 @@ class Composer:
             typed.append(f"++out={quoted(str(new_out()))}")
         ours = ["hydra/sweeper=grid", "hydra/launcher=local"] if options.config_name else []
         self.overrides = [*_QUIET, *(default for default in ours if default.partition("=")[0] not in keys), *typed]
-        self.fixed = {self.parse(text).key_or_group for text in typed if not self.parse(text).is_sweep_override()}
+        self.swept = {self.parse(text).key_or_group for text in typed if self.parse(text).is_sweep_override()}
+        self.fixed = {self.parse(text).key_or_group for text in typed} - self.swept
         with explained():
             self.master = self.hydra.compose_config(self.name, self.overrides, RunMode.MULTIRUN)
         if "direction" in self.master.hydra.sweeper and "hydra.sweeper.direction" not in keys:
             self.overrides.append("hydra.sweeper.direction=maximize")  # every monitor is a score, and no loss
         self.sweeping |= self.master.hydra.mode == RunMode.MULTIRUN
-        if not self.sweeping and (swept := keys - self.fixed):
-            raise UserError(f"{min(swept)} has several values: add -m to sweep them, or write a list as '[a,b]'.")
+        if not self.sweeping and self.swept:
+            raise UserError(f"{min(self.swept)} has several values: add -m to sweep them, or write a list as '[a,b]'.")
 
     def translate(self, argument: str) -> str:
         group, _, value = argument.partition("=")
@@ -111,10 +116,14 @@ class Composer:
         """One job's resolved config."""
         values = [self.parse(text) for text in overrides if text.startswith("++")]
         with explained():
-            config = copy.deepcopy(self._chosen(tuple(text for text in overrides if not text.startswith("++"))))
+            config = copy.deepcopy(self._chosen(_choices_in(overrides)))
             for override in values:
                 OmegaConf.update(config, override.key_or_group, override.value(), force_add=True)
-            return without(cast(Config, OmegaConf.to_container(config, resolve=True)), "out", "dry_run")
+            return without(cast(Config, OmegaConf.to_container(config, resolve=True)), *COMMAND_KEYS)
+
+    def chosen_names(self, overrides: Sequence[str]) -> dict[str, Any]:
+        """Returns the name of each config group's choice, typed or not, for a job that has been composed."""
+        return self._chosen_names[_choices_in(overrides)]
 
     def unresolved(self, choices: tuple[str, ...]) -> Config:
         """What the YAML files give for these choices of groups."""
@@ -126,6 +135,11 @@ class Composer:
         if choices not in self._by_choices:
             composed = self.hydra.config_loader.load_sweep_config(self.master, list(choices))
             self._by_choices[choices] = OmegaConf.masked_copy(composed, [str(k) for k in composed if k != "hydra"])
+            self._chosen_names[choices] = {
+                group: self.as_typed(name)
+                for group, name in composed.hydra.runtime.choices.items()
+                if not group.startswith(("hydra/", "logger"))
+            }
         return self._by_choices[choices]
 
     def setting(self, key: str) -> Any:
@@ -133,6 +147,10 @@ class Composer:
         with explained():
             value = OmegaConf.select(self.master, key)
             return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+
+
+def _choices_in(overrides: Sequence[str]) -> tuple[str, ...]:
+    return tuple(text for text in overrides if not text.startswith("++"))
 
 
 def task_overrides(hydra: DictConfig) -> list[str]:

@@ -39,6 +39,7 @@ usage: ssd train [-m] [KEY=VALUE ...]
 
   data.root=DIR        A VOC or COCO folder, or a COCO JSON file
   out=DIR              Where results go; the same command with the same out resumes
+  reuse=true           Keep using the runs in out, although the code or the data has changed
   experiment=          fast, tutorial, ssd300, ssd512, mobilenet_v1, ssdlite320
   matcher=             ssd, atss, task_aligned
   loss=                multibox, bce, focal, quality_focal
@@ -73,7 +74,7 @@ usage: ssd data [KEY=VALUE ...]
 
   data.root=DIR        A VOC or COCO folder, or a COCO JSON file
   data.images=DIR      The images' folder, and data.annotations the labels', if there are rivals
-  Splits               data.train data.val data.test data.holdout data.fraction data.seed
+  Splits               data.train data.val data.test data.holdout data.group_by data.fraction data.seed
   Classes              'data.keep=[cat,dog]' 'data.drop=[bird]' 'data.merge={pet:[cat,dog]}'
 
 Its exit status is 0 if the data set can be trained on. ssd train takes the same keys.

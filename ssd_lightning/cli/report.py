@@ -14,12 +14,15 @@ def run(arguments: Sequence[str]) -> int:
         from ssd_lightning.report.page import write_report
         from ssd_lightning.report.study import Study, choose
         from ssd_lightning.report.terminal import ranked_table
+        from ssd_lightning.sweep.results import write_results
 
     study = Study(folders, choose(folders, only))
     own = study.folders[0] if len(folders) == 1 and not only else None
     out = (out or own or new_out()).expanduser().resolve()
     if out != own and any((out / name).exists() for name in ("sweep.json", "run.json")):
         raise UserError(f"out={out} is another report's folder: choose a new one.")
+    if out == own and (out / "sweep.json").exists():
+        write_results(out)
     summary = write_report(study, out)
     write_scores(study, out / "scores.png")
     screen = console()

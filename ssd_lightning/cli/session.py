@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from ssd_lightning import limits
 from ssd_lightning.cli.arguments import console
-from ssd_lightning.cli.composer import Composer, task_overrides
+from ssd_lightning.cli.composer import COMMAND_KEYS, Composer, task_overrides
 from ssd_lightning.cli.spelling import refuse_misspelt
 from ssd_lightning.cli.startup import importing, start_forkserver
 from ssd_lightning.commands.names import ENTRIES
@@ -57,6 +57,7 @@ class Session:
             return 0
         if "out" not in composer.fixed:
             raise UserError("out cannot be swept: give it one folder, which gets a folder for each run.")
+        self._dry_run, reuse = self._flag("dry_run"), self._flag("reuse")
         if composer.sweeping and self.name in ("data", "explain", "lr"):
             raise UserError(f"ssd {self.name} does not sweep: remove -m, and give each key one value.")
         refuse_misspelt(composer, self.entry.keys)
@@ -71,7 +72,7 @@ class Session:
             command = self._command or pkgutil.resolve_name(f"ssd_lightning.commands.{self.entry.command}")()
         settings = without(launcher, "executor") | {"_target_": launcher["executor"]} if ours else {"_target_": _LOCAL}
         executor, out = build(settings, "hydra.launcher"), Path(str(composer.setting("out"))).expanduser().resolve()
-        with Sweep(command, executor, out, not composer.sweeping, self.console) as self.sweep:
+        with Sweep(command, executor, out, not composer.sweeping, self.console, reuse) as self.sweep:
             try:
                 if composer.sweeping:
                     composer.hydra.multirun(composer.name, self, composer.overrides, with_log_configuration=False)
@@ -96,7 +97,7 @@ class Session:
         new = [overrides for overrides in batch if self._key(overrides) not in self._jobs]
         jobs = [self._job(overrides) for overrides in new]
         self.sweep.check(jobs)
-        if self.composer.setting("dry_run"):
+        if self._dry_run:
             self.sweep.describe(jobs)
             return False
         self.sweep.enrol(jobs)
@@ -114,6 +115,12 @@ class Session:
         self.prepare([overrides])
         return _score(self.sweep.run([self._job(overrides)], here=True)[0])
 
+    def _flag(self, key: str) -> bool | None:
+        value = self.composer.setting(key)
+        if key in self.composer.swept or not isinstance(value, bool | None):
+            raise UserError(f"{key} is a setting of the whole command: give it one value, true or false.")
+        return value
+
     def _key(self, overrides: Sequence[str]) -> tuple[str, ...]:
         texts = (text if text.startswith(("++", "~")) else self.translate(text) for text in overrides)
         return tuple(text for text in texts if not text.startswith("hydra"))
@@ -124,9 +131,13 @@ class Session:
             command, parsed = self.sweep.command, [self.composer.parse(text) for text in key]
             given = {o.key_or_group: self.composer.as_typed(o.value()) for o in parsed if not o.is_delete()}
             config = command.complete(self.composer.compose(key), given)
-            typed = [name for name in given if name not in (*self.composer.groups, "out", "dry_run")]
+            typed = [name for name in given if name not in (*self.composer.groups, *COMMAND_KEYS)]
             swept = {name: value for name, value in given.items() if name not in self.composer.fixed}
-            self._jobs[key] = Job.of(config, self.entry.keys, typed, swept)
+            self._jobs[key] = job = Job.of(config, self.entry.keys, typed, swept)
+            job.typed_keys = [name for name in given if name not in COMMAND_KEYS]
+            # A checkpoint brings its own settings for the groups that are not typed.
+            names = self.composer.chosen_names(key).items()
+            job.choices = {group: name for group, name in names if group in given or "checkpoint" not in given}
         return self._jobs[key]
 
     def _say_how_to_resume(self, out: Path, remote: bool) -> None:

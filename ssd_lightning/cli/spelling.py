@@ -10,7 +10,7 @@ from importlib.util import find_spec, resolve_name
 from itertools import product
 from pathlib import Path
 
-from ssd_lightning.cli.composer import Composer, task_overrides
+from ssd_lightning.cli.composer import COMMAND_KEYS, Composer, task_overrides
 from ssd_lightning.errors import UserError
 from ssd_lightning.runs.config import Config, merged
 from ssd_lightning.sweep.jobs import unknown_part
@@ -23,7 +23,7 @@ def refuse_misspelt(composer: Composer, top: Sequence[str]) -> None:
     """`top` are the command's top-level keys."""
     typed = {text: composer.parse(text) for text in task_overrides(composer.master.hydra)}
     values = {text: each for text, each in typed.items() if text.startswith("++")}
-    keys = [each.key_or_group for each in values.values() if each.key_or_group not in ("out", "dry_run")]
+    keys = [each.key_or_group for each in values.values() if each.key_or_group not in COMMAND_KEYS]
     groups = [each for text, each in typed.items() if text not in values]
     if (
         composer.master.hydra.sweeper.get("params")

@@ -1,23 +1,46 @@
 """Run folders and group folders. They hold all the state of a sweep, so any process can carry on from them."""
 
+import copy
 import csv
 import io
+import json
 import os
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
 import yaml
 
+from ssd_lightning.errors import UserError
 from ssd_lightning.files import digest, read_json, write_json, write_text
 from ssd_lightning.runs.config import Config, label, without
+from ssd_lightning.runs.provenance import Provenance
+from ssd_lightning.runs.source import PACKAGE
 
-FORMAT = 1
-Status = Literal["pending", "finished", "diverged", "failed"]
+FORMAT = 2
+Status = Literal["pending", "finished", "diverged", "failed", "stopped"]
 Figures = dict[str, float]
+
+
+@dataclass
+class Reuse:
+    """The user's choice to keep using a finished run, although something that could change its result has changed.
+
+    Attributes:
+        identity: That of the run which was not trained because of it.
+        code: The code that it counts as coming from.
+        new_settings: The settings that did not exist when it was made, by dotted key.
+        changes: What has changed, in words.
+    """
+
+    identity: str
+    code: dict[str, str]
+    new_settings: dict[str, Any]
+    changes: str
 
 
 @dataclass
@@ -25,12 +48,14 @@ class Run:
     """One variant's folder, as its `run.json` describes it.
 
     Attributes:
-        identity: Stands for the config, the data and the code.
+        identity: Stands for the settings and the provenance.
         sweep: The name of the sweep that made it.
         swept: The values of the swept keys that it reads.
         group: The folder of the group that trains it, relative to its own.
         tracking_id: Its id in an experiment tracker.
         before: If it was promoted, the score of the run that it starts from.
+        typed: The keys that its command gave a value. None in a run of format 1, which did not record them.
+        choices: The name of the YAML file that was chosen for each config group, where that is known.
     """
 
     folder: Path
@@ -42,10 +67,24 @@ class Run:
     group: str = ""
     tracking_id: str = field(default_factory=lambda: uuid.uuid4().hex[:16])
     before: float | None = None
+    typed: list[str] | None = None
+    choices: dict[str, Any] = field(default_factory=dict)
+    reused: Reuse | None = None
+    provenance: Provenance = field(default_factory=Provenance)
 
     @classmethod
     def read(cls, folder: Path) -> "Run":
-        return cls(folder, **without(read_json(folder / "run.json"), "format"))
+        path = folder / "run.json"
+        try:
+            content = json.loads(path.read_bytes())
+            if content["format"] > FORMAT:
+                found = f"{path} has format {content['format']}, and this version reads up to {FORMAT}"
+                raise UserError(f"{found}: upgrade ssd_lightning.")
+            if content["format"] == 1:
+                content["provenance"] = _provenance_in_format_1(folder)
+            return _run_validator().validate_python(content | {"folder": folder})
+        except (OSError, ValueError, TypeError, KeyError, RecursionError):
+            raise damaged_file(path) from None
 
     def save(self) -> None:
         write_json(self.folder / "run.json", {"format": FORMAT} | without(asdict(self), "folder"))
@@ -67,7 +106,19 @@ class Run:
 
     @property
     def config(self) -> Config:
-        return yaml.safe_load((self.folder / "config.yaml").read_text(encoding="utf-8").replace("\\${", "${"))
+        path = self.folder / "config.yaml"
+        try:
+            config = _parse_config(path.read_text(encoding="utf-8"))
+        except (OSError, ValueError, yaml.YAMLError):
+            raise damaged_file(path) from None
+        if not isinstance(config, dict) or not isinstance(config.get("data"), dict):
+            raise damaged_file(path)
+        return copy.deepcopy(config)
+
+    @property
+    def done(self) -> bool:
+        """Whether it has finished, diverged or been stopped by the user, so that no command tries it again."""
+        return self.status not in ("pending", "failed")
 
     @property
     def group_folder(self) -> Path | None:
@@ -156,6 +207,33 @@ class Group:
     @property
     def progress(self) -> Path:
         return self.folder / "progress.json"
+
+
+def damaged_file(path: Path) -> UserError:
+    """Returns the error for one of a run's files that cannot be read."""
+    state = "is damaged" if path.exists() else "is missing"
+    return UserError(f"{path} {state}: restore it, or remove that run's folder and run its command again.")
+
+
+@cache
+def _run_validator() -> Any:
+    from pydantic import TypeAdapter  # slow to import, and a misspelt key is refused before any run is read
+
+    return TypeAdapter(Run)
+
+
+def _provenance_in_format_1(folder: Path) -> Provenance:
+    """Format 1 kept one digest of the package's whole source, and a training's data fingerprint, once it started."""
+    if not (path := folder / "environment.json").exists():
+        return Provenance()
+    environment = read_json(path)
+    return Provenance(data=environment.get("data", ""), code={PACKAGE: environment["source"]})
+
+
+@lru_cache(maxsize=8192)
+def _parse_config(text: str) -> Any:
+    """Parsing YAML is slow, and a command reads each run's config several times."""
+    return yaml.safe_load(text.replace("\\${", "${"))
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = ()) -> None:

@@ -1,20 +1,25 @@
-"""What code and machine a result came from."""
+"""What a result came from: its settings, data, code and machine."""
 
 import inspect
 import platform
 import subprocess
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ssd_lightning.files import digest, file_digest
-from ssd_lightning.runs.config import Config, is_ours, target_of, targets, without
+from ssd_lightning.runs.config import Config, target_of, targets, without
+from ssd_lightning.runs.source import PACKAGE, code_digests, package_digest
 
-_PACKAGE = Path(__file__).parents[1]
-NO_EFFECT = ("logger", "data.workers", "data.cache_gb", "data.download", "data.archives")  # on a result
+# These settings never change a result.
+NO_EFFECT = ("logger", "trust", "data.workers", "data.cache_gb", "data.download", "data.archives")
+# These name files, which are identified by their content, wherever they are. By the field of `Provenance` that has it.
+PATHS = {"data": ("data.root", "data.images", "data.annotations", "detections"), "checkpoint": ("checkpoint",)}
+PATH_KEYS = tuple(key for keys in PATHS.values() for key in keys)
+
+_ROOT = Path(__file__).parents[1]
 _LIBRARIES = (
     "ssd-lightning",
     "torch",
@@ -27,36 +32,91 @@ _LIBRARIES = (
 )
 
 
-# At import, so that it stands for the code that is running even if the files change later.
-_SOURCE = digest([file_digest(path) for path in sorted(_PACKAGE.rglob("*.py"))])
+@dataclass
+class Provenance:
+    """All that decides a run's result besides its settings. A field is empty where that is unknown or does not apply.
+
+    Attributes:
+        data: A digest of the labels and images that the run reads.
+        checkpoint: A digest of the checkpoint that it starts from or scores.
+        code: A digest of each module that can change its result, by name.
+    """
+
+    data: str = ""
+    checkpoint: str = ""
+    code: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, config: Config, data: str, work: str) -> "Provenance":
+        """`data` is the data's fingerprint, and `work` is the name of the module that does the command's work."""
+        named = (target_of({"_target_": name}, key) for key, name in targets(without(config, *NO_EFFECT)))
+        modules = [module.__name__ for module in map(inspect.getmodule, named) if module]
+        path = config.get("checkpoint")
+        checkpoint = _checkpoint_digest(path, Path(path).stat().st_ctime_ns) if path else ""
+        return cls(data[:12], checkpoint, code_digests([PACKAGE, work, *modules]))
+
+    def identity(self, config: Config) -> str:
+        """Returns a name that two runs share if they have the same settings, data, checkpoint and code."""
+        return digest(settings_digest(config), self.data, self.checkpoint, self.code)
+
+    def changed_files(self, other: "Provenance") -> list[str]:
+        """Returns those of "data" and "checkpoint" that are known to differ."""
+        pairs = {name: (getattr(self, name), getattr(other, name)) for name in PATHS}
+        return [name for name, (ours, theirs) in pairs.items() if ours and theirs and ours != theirs]
+
+    def changed_modules(self, other: "Provenance") -> list[str]:
+        """Returns the modules that both runs use, in different versions."""
+        return [module for module, ours in self.code.items() if other.code.get(module, ours) != ours]
 
 
-def identity(config: Config, files: str) -> str:
-    """Stands for all that decides a result: the settings, a fingerprint of the `files` that they name, this
-    package's source, and the modules of the config's other `_target_`s."""
-    config = without(config, *NO_EFFECT)
-    found = [target_of({"_target_": name}, key) for key, name in targets(config)]
-    modules = {getattr(inspect.getmodule(target), "__file__", None) for target in found if not is_ours(target)}
-    return digest(config, files, _SOURCE, sorted(file_digest(Path(module)) for module in modules if module))
+def identity(config: Config, data: str, work: str = "ssd_lightning.work.train") -> str:
+    """Returns the identity that a run with this config would get now. The arguments are those of `Provenance.of`."""
+    return Provenance.of(config, data, work).identity(config)
+
+
+def settings_digest(config: Config) -> str:
+    """Returns a digest of the settings that can change a result, without the paths of files."""
+    return digest(_sorted_arguments(without(config, *NO_EFFECT, *PATH_KEYS), True))
+
+
+def _sorted_arguments(node: Any, is_top: bool = False) -> Any:
+    """The order in which keys were typed means nothing. That of a plain dict may: it can list steps."""
+    if not isinstance(node, dict):
+        return node
+    names = sorted(node, key=str) if is_top or "_target_" in node else node
+    return {name: _sorted_arguments(node[name]) for name in names}
+
+
+@lru_cache(maxsize=256)
+def _checkpoint_digest(path: str, changed_at: int) -> str:
+    return file_digest(Path(path))[:12]
 
 
 @cache
-def environment() -> dict[str, Any]:
+def environment(accelerator: str = "cpu") -> dict[str, Any]:
+    """Describes the software and the machine of a run on this accelerator.
+
+    Only a run on CUDA names the GPUs. Asking for a name starts CUDA, which takes memory, and which fails where the
+    driver is too old for torch.
+    """
+    import torch
+
+    gpus = range(torch.cuda.device_count() if accelerator == "cuda" and torch.cuda.is_available() else 0)
     return {
         "commit": _commit(),
-        "source": _SOURCE,
+        "source": package_digest(),
         "python": platform.python_version(),
         "libraries": {name: version(name) for name in _LIBRARIES},
         "system": platform.platform(),
         "cpu": torch.cpu.get_capabilities().get("cpu_name") or platform.machine(),
         "threads": torch.get_num_threads(),
-        "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
+        "gpus": [torch.cuda.get_device_name(index) for index in gpus],
     }
 
 
 def _commit() -> str | None:
     """The checkout's, where the package runs from one."""
-    if not (_PACKAGE.parent / ".git").exists():
+    if not (_ROOT.parent / ".git").exists():
         return None
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-    return subprocess.run(command, cwd=_PACKAGE, capture_output=True, text=True).stdout.strip() or None
+    return subprocess.run(command, cwd=_ROOT, capture_output=True, text=True).stdout.strip() or None

@@ -12,9 +12,9 @@ from rich.console import RenderableType
 from ssd_lightning.data import Catalog
 from ssd_lightning.errors import UserError
 from ssd_lightning.report.terminal import figures_table
-from ssd_lightning.runs.config import Config
+from ssd_lightning.runs.config import Config, targets
 from ssd_lightning.runs.folder import Run
-from ssd_lightning.runs.provenance import NO_EFFECT, identity
+from ssd_lightning.runs.provenance import NO_EFFECT, Provenance
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.jobs import Job
 
@@ -47,7 +47,7 @@ class Command(ABC):
 
     @abstractmethod
     def check_files(self, job: Job) -> str:
-        """The slow checks, which read data and weights. Gives a fingerprint of them."""
+        """The slow checks, which read data and weights. Returns a fingerprint of the data's content."""
 
     def check(self, jobs: list[Job], machine: Machine) -> None:
         for job in jobs:
@@ -58,12 +58,16 @@ class Command(ABC):
                     job.config["data"][key] = absolute(path)
             self.check_settings(job, machine)
         for job in jobs:
-            files = self.check_files(job)
-            job.identity = identity(job.config, files)
+            job.provenance = self._provenance(job.config, self.check_files(job))
+            job.identity = job.provenance.identity(job.config)
 
     def shown(self, run: Run) -> list[RenderableType]:
         """A single run's results, for the terminal."""
         return [figures_table(run)]
+
+    def _provenance(self, config: Config, data: str) -> Provenance:
+        key = "provenance", data, config.get("checkpoint"), list(targets(config))
+        return self._once(lambda: Provenance.of(config, data, self.work.__module__), *key)
 
     def _once(self, make: Callable[[], T], *key: Any) -> T:
         """Most jobs of a sweep have the same data, backbone and trainer."""

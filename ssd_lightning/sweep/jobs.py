@@ -7,6 +7,7 @@ from typing import Any
 
 from ssd_lightning.errors import UserError
 from ssd_lightning.runs.config import Config, label, settings_of, unknown_key, without
+from ssd_lightning.runs.provenance import Provenance
 
 
 @dataclass
@@ -16,13 +17,19 @@ class Job:
     Attributes:
         swept: The values of the swept keys that it reads.
         typed: For each typed key, None if it is read, or else why not.
-        identity: Stands for its config, data and code, once it is checked.
+        typed_keys: The keys and the config groups that were given a value.
+        choices: The name of the YAML file that was chosen for each config group, where that is known.
+        provenance: Its data, checkpoint and code, once it is checked.
+        identity: Stands for its settings and its provenance.
         before: If it is promoted, the score of the run that it starts from.
     """
 
     config: Config
     swept: dict[str, Any] = field(default_factory=dict)
     typed: dict[str, UserError | None] = field(default_factory=dict)
+    typed_keys: list[str] = field(default_factory=list)
+    choices: dict[str, Any] = field(default_factory=dict)
+    provenance: Provenance = field(default_factory=Provenance)
     identity: str = ""
     before: float | None = None
 

@@ -1,39 +1,40 @@
 """A sweep's table, built from its run folders."""
 
-import csv
-from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
 from filelock import FileLock
 
-from ssd_lightning.files import read_json, write_json
 from ssd_lightning.report.variant import beside, cell
+from ssd_lightning.runs.differences import VERSION_KEYS, comparable_settings
 from ssd_lightning.runs.folder import Run, write_csv
-
-
-def list_runs(out: Path, runs: Sequence[Run], keys: Sequence[str]) -> None:
-    """Says in `sweep.json` what the table is to show. A table of other runs is kept, under its date."""
-    path, names = out / "results.csv", [run.folder.name for run in runs]
-    with writing(out):
-        if path.exists():
-            with path.open(encoding="utf-8", errors="replace", newline="") as file:
-                earlier = {row.get("run") for row in csv.DictReader(file)}
-            if not earlier or not earlier <= set(names):
-                path.rename(out / f"results-{datetime.fromtimestamp(path.stat().st_mtime):%Y-%m-%d_%H-%M-%S.%f}.csv")
-        write_json(out / "sweep.json", {"keys": keys, "runs": names})
+from ssd_lightning.runs.sweep_folder import SweepFolder
 
 
 def write_results(out: Path) -> list[Run]:
-    """`results.csv`, in launch order."""
+    """Writes `results.csv`, with a row for every run in the folder. Returns the runs of the latest command."""
     with writing(out):
-        listed = read_json(out / "sweep.json")
-        runs = [Run.read(out / name) for name in listed["runs"]]
-        rows = [{key: cell(run.swept.get(key, "")) for key in listed["keys"]} for run in runs]
-        for row, run in zip(rows, runs, strict=True):
+        folder = SweepFolder.read(out)
+        runs = folder.as_one_sweep()
+        keys = dict.fromkeys(key for run in runs for key in run.swept)
+        any_reused = any(run.reused for run in runs)
+        rows = []
+        for run, settings in zip(runs, comparable_settings(runs), strict=True):
+            row = {key: cell(run.swept.get(key, "")) for key in keys}
+            row |= {key: settings[key] for key in VERSION_KEYS if key in settings}
             row |= {"status": run.status, "run": run.folder.name} | beside(row, run.metrics) | {"error": run.error}
+            if any_reused:
+                row["reused"] = run.reused.changes if run.reused else ""
+            rows.append(row)
         write_csv(out / "results.csv", rows)
-    return runs
+    return [run for run in runs if run.folder.name in folder.latest]
+
+
+def set_aside_foreign_table(out: Path) -> None:
+    """Keeps a `results.csv` that no sweep wrote, under its date."""
+    path = out / "results.csv"
+    if path.exists() and not (out / "sweep.json").exists():
+        path.rename(out / f"results-{datetime.fromtimestamp(path.stat().st_mtime):%Y-%m-%d_%H-%M-%S.%f}.csv")
 
 
 def writing(out: Path) -> FileLock:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -11,20 +12,20 @@ from ssd_lightning.errors import UserError, describe
 from ssd_lightning.report.page import write_report
 from ssd_lightning.report.study import Study
 from ssd_lightning.report.terminal import ranked_table
-from ssd_lightning.runs.config import build, ranks
+from ssd_lightning.runs.config import Config, build, ranks
 from ssd_lightning.runs.folder import Group, Run
 from ssd_lightning.runs.loggers import sync_command
+from ssd_lightning.runs.sweep_folder import SweepFolder
 from ssd_lightning.sweep.command import Command
 from ssd_lightning.sweep.display import display
+from ssd_lightning.sweep.enrolment import Enrolment
 from ssd_lightning.sweep.executor import Executor
 from ssd_lightning.sweep.jobs import Job, require_read
 from ssd_lightning.sweep.plan import plan
-from ssd_lightning.sweep.results import list_runs, write_results, writing
+from ssd_lightning.sweep.results import set_aside_foreign_table, write_results, writing
 from ssd_lightning.sweep.resume import carry_over
 from ssd_lightning.sweep.slurm import queued_job
 from ssd_lightning.sweep.worker import attempt
-
-_RUN_FILES = ("run.json", "config.yaml", "metrics.json", "history.csv", "environment.json", "best.ckpt", "last.ckpt")
 
 
 class Sweep(ExitStack):
@@ -32,15 +33,19 @@ class Sweep(ExitStack):
 
     Attributes:
         single: There is one job, without `-m`, and `out` is its run's folder.
-        runs: All its variants so far, by identity, in launch order.
-        keys: The swept keys.
+        reuse: Whether runs from before a change of the code or the data may serve its jobs. See `Enrolment`.
+        runs: The runs of all its jobs so far, by the job's identity, in launch order.
     """
 
-    def __init__(self, command: Command, executor: Executor, out: Path, single: bool, console: Console) -> None:
+    def __init__(
+        self, command: Command, executor: Executor, out: Path, single: bool, console: Console, reuse: bool | None = None
+    ) -> None:
         super().__init__()
         self.command, self.executor, self.out, self.single, self.console = command, executor, out, single, console
+        self.reuse = reuse
         self.runs: dict[str, Run] = {}
-        self.keys: list[str] = []
+        self._other_runs: list[Run] = []
+        self._logger: Config | None = None
         self._locked = False
 
     def check(self, jobs: list[Job]) -> None:
@@ -54,40 +59,27 @@ class Sweep(ExitStack):
 
     def enrol(self, jobs: Sequence[Job]) -> None:
         """Gives checked jobs their run folders, or finds the ones that they have."""
+        if not (jobs := [job for job in jobs if job.identity not in self.runs]):
+            return
         self._lock()
-        for job in jobs:
-            self.keys += [key for key in job.swept if key not in self.keys]
-            if job.identity in self.runs:
-                continue
-            self.runs[job.identity] = run = self._run_for(job)
-            # A run that is as it should be is left alone: a cluster's job may be writing to it.
-            if run.status == "failed" or run.swept != job.swept or not (run.folder / "run.json").exists():
-                run.swept = job.swept
-                run.end(*(("pending", "") if run.status == "failed" else (run.status, run.error)))
-            if run.status == "pending":
-                run.write_config(job.config)
-        if not self.single:
-            list_runs(self.out, list(self.runs.values()), self.keys)
-
-    def plan(self, jobs: Sequence[Job]) -> list[Group]:
-        """The groups that are left to do for these jobs."""
-        runs = {job.identity: self.runs.get(job.identity) or self._run_for(job) for job in jobs}
-        configs = {job.identity: job.config for job in jobs}
-        again = ("pending", "failed") if not self.runs else ("pending",)  # enrolling makes failed runs pending
-        left = [run for run in runs.values() if run.status in again]
-        resumed, fresh = carry_over(left, list(runs.values()), configs)
-        layout = plan([configs[run.identity] for run in fresh], self.executor.group_size, self.executor.slots)
-        return [
-            *resumed,
-            *(Group.new(self.out, [[fresh[i] for i in jobs] for jobs in group]) for group in layout),
-        ]
+        enrolment = self._match(jobs)
+        if self.single:
+            enrolment.save()
+        else:
+            with writing(self.out):
+                set_aside_foreign_table(self.out)
+                enrolment.save()
+        self.runs |= enrolment.runs
+        self._logger = jobs[0].config.get("logger")
 
     def describe(self, jobs: Sequence[Job]) -> None:
         """Prints the plan for checked jobs."""
-        groups, configs = self.plan(jobs), {job.identity: job.config for job in jobs}
+        runs = list(self._match(jobs).runs.values())
+        groups = self._plan(jobs, runs, [run for run in runs if not run.done])
+        configs = {job.identity: job.config for job in jobs}
         self.console.print(_summary(jobs, groups))
         for number, group in enumerate(groups, start=1):
-            config = next(configs[run.identity] for run in group.runs if run.identity in configs)
+            config = configs.get(group.runs[0].identity) or group.runs[0].config
             trainer, slots = config["trainer"], self.executor.slots(config)
             devices = f"{ranks(config)} x {trainer['accelerator']} at {trainer['precision']}"
             self.console.print(f"Group {number}, on {devices}; {slots} such at once:")
@@ -96,7 +88,8 @@ class Sweep(ExitStack):
 
     def run(self, jobs: Sequence[Job], here: bool = False) -> list[Run]:
         """Does what is left of enrolled jobs. `here` keeps work on one device in this process."""
-        groups = self.plan(jobs)
+        runs = list({job.identity: self.runs[job.identity] for job in jobs}.values())
+        groups = self._plan(jobs, runs, [run for run in runs if run.status == "pending"])
         for group in groups:
             if not (job := queued_job(group.folder)):
                 group.save()
@@ -120,23 +113,42 @@ class Sweep(ExitStack):
             write_results(self.out)
 
     def report(self) -> bool:
-        """Prints the results. Gives whether every run finished."""
+        """Prints the results. Returns whether each of its runs finished, or was stopped by the user."""
         runs, say = list(self.runs.values()), self.console.print
         for run in runs:
             if run.status != "finished":
                 say(f"{run.name} {run.status}: {run.error}")
-        if self.single:
+        if self.single and runs[0].status == "finished":
             say(*self.command.shown(runs[0]), f"Results: {self.out / 'metrics.json'}", sep="\n")
-        else:
+            if runs[0].reused:
+                say(f"This run is reused from before {runs[0].reused.changes}.")
+        elif not self.single:
             with writing(self.out):
                 summary = write_report(study := Study([self.out]), self.out)
             say("", ranked_table(study, self.console), "", *summary.conclusion, sep="\n")
             say(f"Report: {self.out / 'report.html'}\nResults: {self.out / 'results.csv'}")
-            if logger := build(runs[0].config.get("logger"), "logger"):
-                logger.conclude(summary)
+            if logger := build(self._logger, "logger"):
+                logger.conclude(replace(summary, id=SweepFolder.read(self.out).tracking_id))
         if command := sync_command(self.out):
             say(f"W&B logged offline. To upload: {command}")
-        return all(run.status == "finished" for run in runs)
+        return all(run.status in ("finished", "stopped") for run in runs)
+
+    def _match(self, jobs: Sequence[Job]) -> Enrolment:
+        enrolment = Enrolment(self.out, jobs, self.single, self.reuse, list(self.runs.values()))
+        self._other_runs = enrolment.others
+        for note in enrolment.notes:
+            self.console.print(note)
+        return enrolment
+
+    def _plan(self, jobs: Sequence[Job], runs: Sequence[Run], left: Sequence[Run]) -> list[Group]:
+        """Returns the groups that train those of the jobs' `runs` that are `left`."""
+        configs = {job.identity: job.config for job in jobs}
+        resumed, fresh = carry_over(left, [*runs, *self._other_runs], configs)
+        layout = plan([configs[run.identity] for run in fresh], self.executor.group_size, self.executor.slots)
+        return [
+            *resumed,
+            *(Group.new(self.out, [[fresh[i] for i in jobs] for jobs in group]) for group in layout),
+        ]
 
     def _run_here(self, group: Group) -> None:
         if not self.single:
@@ -149,21 +161,6 @@ class Sweep(ExitStack):
             with suppress(UserError):  # a full disk must not hide the first error
                 group.fail(describe(error))
             raise
-
-    def _run_for(self, job: Job) -> Run:
-        if self.single:
-            folder = self.out
-            if any((folder / name).exists() for name in (*_RUN_FILES, "results.csv")) and not (
-                (folder / "run.json").exists() and Run.read(folder).identity == job.identity
-            ):
-                raise UserError(f"out={folder} holds the results of other settings, data or code: choose another out.")
-        else:
-            if (self.out / "run.json").exists():
-                raise UserError(f"out={self.out} is the folder of a single run: choose another out for a sweep.")
-            folder = next(self.out.glob(f"*_{job.identity}"), self.out / job.folder_name)
-        if (folder / "run.json").exists():
-            return Run.read(folder)
-        return Run(folder, job.identity, self.out.name, job.swept, before=job.before)
 
     def _lock(self) -> None:
         if self._locked:
@@ -180,6 +177,6 @@ class Sweep(ExitStack):
 
 def _summary(jobs: Sequence[Job], groups: Sequence[Group]) -> str:
     variants = {job.identity for job in jobs}
-    done = variants - {run.identity for group in groups for run in group.runs}
+    done = variants - {run.identity for group in groups for run in group.runs if not run.done}
     trainings = sum(len(group.trainings) for group in groups)
     return f"Variants: {len(variants)}, of which done: {len(done)}. Trainings: {trainings}. Groups: {len(groups)}."

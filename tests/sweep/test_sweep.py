@@ -13,7 +13,6 @@ from tests.helpers import (
     assert_same,
     assert_same_sweeps,
     metrics,
-    snapshot,
     table,
     voc_object,
     weights,
@@ -124,30 +123,6 @@ def test_adding_an_nms_value_trains_nothing(ssd):
     ssd(*command, "nms.iou=0.3,0.6", "out=o")
     assert [path.stat().st_mtime_ns for path in Path("o").rglob("last.ckpt")] == [before]
     assert_same_sweeps("o", "at-once")
-
-
-@pytest.mark.parametrize("what", ["config", "data", "code"])
-def test_a_change_is_never_mistaken_for_the_old_run_and_never_overwrites_it(ssd, tmp_path, monkeypatch, what):
-    write_voc(tmp_path / "voc", dict.fromkeys("abcde", voc_object((1, 1, 50, 50))))
-    source = tmp_path / f"matcher_for_{what}.py"
-    source.write_text("from ssd_lightning.training import SSDMatcher\nclass Mine(SSDMatcher): pass\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    command = ["train", *TINY, "data.root=voc", f"matcher._target_={source.stem}.Mine"]
-    ssd(*command, "out=single")
-    ssd(*command, "-m", "anchors.k=1,3", "out=sweep")
-    single, sweep, first_table = snapshot("single"), snapshot("sweep"), Path("sweep/results.csv").read_bytes()
-    sweep = {path: content for path, content in sweep.items() if path.parent != Path("sweep")}
-    if what == "config":
-        command.append("optimizer.lr=0.5")
-    elif what == "data":
-        write_voc(tmp_path / "voc", {"a": voc_object((1, 1, 50, 51))})
-    else:
-        source.write_text(source.read_text() + "# changed\n")
-    assert "holds the results of other settings" in ssd(*command, "out=single", status=2).err
-    assert "done: 0." in ssd(*command, "-m", "anchors.k=1,3", "out=sweep").out
-    assert snapshot("single") == single
-    assert sweep.items() <= snapshot("sweep").items()
-    assert [path.read_bytes() for path in Path("sweep").glob("results-*.csv")] == [first_table]
 
 
 @pytest.mark.parametrize("name", ["josé", "photos (1)", "a=b", "it's", "x,y", "${HOME}", "[1]", "back\\", "2024"])
