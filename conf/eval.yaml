@@ -15,3 +15,4 @@ trainer:
 
 out: null # a new dated folder under outputs/
 dry_run: false
+reuse: null # true keeps using the runs in out, although the code or the data has changed since

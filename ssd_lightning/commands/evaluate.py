@@ -60,7 +60,7 @@ class Eval(DetectorCommand):
             checkpoint = self._checkpoint(config)
             data = build(config["data"], "data", classes=list(checkpoint.categories), held_out=checkpoint.held_out)
             data.dataset(config["split"])
-            return digest(self._read(data.catalog, config["split"]), file_digest(Path(config["checkpoint"])))
+            return self._read(data.catalog, config["split"])
 
         return self._once(read, without(config, "nms"))
 

@@ -16,7 +16,7 @@ from ssd_lightning.runs.network import head_of
 from ssd_lightning.runs.transfer import load_head
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.jobs import Job
-from ssd_lightning.work.train import train_group, with_start
+from ssd_lightning.work.train import train_group
 
 
 class Train(DetectorCommand):
@@ -82,7 +82,7 @@ class Train(DetectorCommand):
             reason = "cannot rank variants (losses of different anchors do not compare)"
             reason = reason if config["monitor"] == "val/loss" else "is not a figure of this data set"
             raise UserError(f"monitor={config['monitor']} {reason}: {suggest(str(config['monitor']), monitors)}")
-        return with_start(fingerprint, config)
+        return fingerprint
 
     def _check_network(self, config: Config, classes: list[str]) -> None:
         settings = config["backbone"], config["data"]["size"], config["checkpoint"]

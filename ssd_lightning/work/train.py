@@ -2,15 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 from pytorch_lightning.plugins.environments import ClusterEnvironment
 
 from ssd_lightning.errors import UserError
-from ssd_lightning.files import digest, file_digest
 from ssd_lightning.runs import assemble
 from ssd_lightning.runs.checkpoint import Checkpoint
-from ssd_lightning.runs.config import Config, build
+from ssd_lightning.runs.config import build
 from ssd_lightning.runs.folder import Group
 from ssd_lightning.runs.loggers import Outcome
 from ssd_lightning.runs.provenance import environment, identity
@@ -22,11 +20,6 @@ from ssd_lightning.work.recorder import AtomicCheckpointIO, Recorder
 _NOTHING_TO_SCORE = Stop("failed", "")  # its runs have ended already, so none records this
 
 
-def with_start(fingerprint: str, config: Config) -> str:
-    """The data's fingerprint, with that of the checkpoint that the training starts from."""
-    return digest(fingerprint, config["checkpoint"] and file_digest(Path(config["checkpoint"])))
-
-
 def train_group(
     group: Group, cluster: ClusterEnvironment | None = None, release_device: Callable[[], None] = lambda: None
 ) -> None:
@@ -36,10 +29,10 @@ def train_group(
     """
     configs = [runs[0].config for runs in group.trainings]
     data = assemble.training_data(configs[0])
-    of_data = data.catalog.fingerprint("train", "val")
-    fingerprint = with_start(of_data, configs[0])
+    fingerprint = data.catalog.fingerprint("train", "val")
     if any(
-        identity(config, fingerprint) != runs[0].identity for config, runs in zip(configs, group.trainings, strict=True)
+        identity(config, fingerprint, __name__) != runs[0].identity
+        for config, runs in zip(configs, group.trainings, strict=True)
     ):
         raise UserError("The data or the code changed while this run waited: run the command again.")
     module = assemble.module(configs, data)
@@ -47,7 +40,7 @@ def train_group(
     callbacks = [recorder, ProgressFile(group.progress, recorder.standing)]
     trainer = assemble.trainer(configs[0], callbacks, [AtomicCheckpointIO()], cluster, default_root_dir=group.folder)
     for run in group.waiting(group.runs) if trainer.is_global_zero else []:
-        run.write_environment(environment() | {"data": of_data[:12]})
+        run.write_environment(environment(configs[0]["trainer"]["accelerator"]))
     if group.trained.exists():
         recorder.load(group.last)
     else:

@@ -37,7 +37,7 @@ def test_with_no_login_each_variant_gets_a_whole_offline_wandb_run(ssd):
     content = json.loads(logged.read_text())
     verdicts = [row[content["columns"].index("verdict")] for row in content["data"]]
     assert verdicts == [row["verdict"] for row in table("my-sweep/variants.csv")]
-    assert "seed noise is unmeasured" in next(summary.files.glob("media/html/**/*.html")).read_text()
+    assert "allowance for seed noise" in next(summary.files.glob("media/html/**/*.html")).read_text()
     assert any("nms.iou" in path.name for path in summary.files.glob("media/plotly/**/*.json"))
 
 
