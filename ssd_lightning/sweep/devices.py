@@ -1,45 +1,44 @@
 """What a sweep has to run on."""
 
 import os
-from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
 from ssd_lightning.errors import UserError
 from ssd_lightning.runs.config import Config
-from ssd_lightning.sweep.plan import visible_gpus
+from ssd_lightning.training.gpus import check_gpus
 from ssd_lightning.training.hardware import best_accelerator, best_precision
 
 _PRECISIONS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 
 
-@dataclass(frozen=True)
 class Machine:
     """The devices that are there.
 
     Attributes:
         accelerator: What `trainer.accelerator=auto` stands for.
-        gpus: Their names for CUDA_VISIBLE_DEVICES.
+        gpus: The names of the usable GPUs, for CUDA_VISIBLE_DEVICES.
         remote: It is a cluster, whose devices cannot be seen from here.
     """
 
-    accelerator: str
-    gpus: tuple[str, ...] = ()
-    remote: bool = False
+    def __init__(self, accelerator: str, gpus: tuple[str, ...] = (), remote: bool = False) -> None:
+        self.accelerator, self.gpus, self.remote = accelerator, gpus, remote
 
-    @classmethod
-    def local(cls) -> "Machine":
-        gpus = visible_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"), torch.cuda.device_count())
-        return cls(best_accelerator(), tuple(gpus))
+    @staticmethod
+    def local() -> "Machine":
+        return _ThisMachine()
 
     def settle(self, trainer: Config) -> Config:
         """The `trainer` settings with no "auto" left, so that all the runs of a sweep get the same."""
         accelerator, devices = trainer.get("accelerator", "auto"), trainer.get("devices", 1)
+        if accelerator in ("gpu", "cuda") and not self.remote and not self.gpus:
+            require_working_gpu()
         if accelerator == "auto":
             accelerator = self.accelerator
         elif accelerator == "gpu":
             accelerator = "mps" if self.accelerator == "mps" else "cuda"
-        if accelerator not in ("cpu", "cuda" if self.remote else self.accelerator):
+        if accelerator != "cpu" and accelerator != ("cuda" if self.remote else self.accelerator):
             raise UserError(f"trainer.accelerator={accelerator} is not available here: use auto or cpu.")
         counted = accelerator == "cuda" and not self.remote
         if devices in ("auto", -1):
@@ -62,3 +61,37 @@ class Machine:
         if precision not in _PRECISIONS.values():
             raise UserError(f"trainer.precision should be auto, 32-true, bf16-mixed or 16-mixed, not {precision}.")
         return trainer | {"accelerator": accelerator, "devices": devices, "precision": precision}
+
+
+class _ThisMachine(Machine):
+    """It looks at the GPUs only when asked about them, so work on the CPU never depends on their driver."""
+
+    def __init__(self) -> None:
+        self.remote = False
+
+    @cached_property
+    def accelerator(self) -> str:  # type: ignore[override]
+        return best_accelerator()
+
+    @cached_property
+    def gpus(self) -> tuple[str, ...]:  # type: ignore[override]
+        usable = check_gpus().usable
+        names = visible_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"), torch.cuda.device_count())
+        return tuple(names[index] for index in usable)
+
+
+def require_working_gpu() -> None:
+    """Raises if this machine has GPUs and torch can use none of them."""
+    usable, problem = check_gpus()
+    if problem and not usable:
+        raise UserError(f"{problem} To use the CPU, set trainer.accelerator=cpu.")
+
+
+def available_cores() -> int:
+    """Returns how many cores this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def visible_gpus(setting: str | None, count: int) -> list[str]:
+    """The names by which a worker's own CUDA_VISIBLE_DEVICES can choose among the `count` that the user's leaves."""
+    return [name.strip() for name in setting.split(",")][:count] if setting else [str(index) for index in range(count)]

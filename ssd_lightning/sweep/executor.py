@@ -22,7 +22,11 @@ class Executor(ABC):
 
     @abstractmethod
     def slots(self, config: Config) -> int:
-        """How many groups with this config run at once."""
+        """Returns how many groups with this config keep every device busy. A plan splits groups to have as many."""
+
+    def at_once(self, config: Config) -> int:
+        """Returns how many groups with this config can run at once."""
+        return self.slots(config)
 
     @abstractmethod
     def run(self, work: Work, groups: Sequence[Group], out: Path) -> None:

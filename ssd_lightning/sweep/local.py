@@ -1,131 +1,151 @@
-"""Running groups on this machine, on as many at once as it has devices for."""
+"""Running groups on this machine, as many at once as its devices have room for."""
 
-import multiprocessing
-import os
-import signal
-import sys
+import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import Literal
 
 from ssd_lightning.runs.config import Config
 from ssd_lightning.runs.folder import Group
 from ssd_lightning.settings import Count, checked
-from ssd_lightning.sweep.devices import Machine
+from ssd_lightning.sweep.devices import Machine, available_cores
 from ssd_lightning.sweep.executor import Executor, retry_or_fail
-from ssd_lightning.sweep.plan import assign
-from ssd_lightning.sweep.worker import Failure, Work, local_rank
+from ssd_lightning.sweep.processes import GroupProcesses
+from ssd_lightning.sweep.worker import Work
+
+_CORES_FOR_A_GROUP, _MOST_ON_A_GPU = 4, 4
+_HOST = "host"  # the one device of the groups that do not run on CUDA
+
+
+@dataclass(eq=False)
+class _Task:
+    """A group that waits for devices, or runs on them.
+
+    Attributes:
+        trainer: Its `trainer` settings.
+        alone: It needs devices on which no other group has a process.
+        shared: Another group has had a process on one of its devices while it ran.
+    """
+
+    group: Group
+    trainer: Config
+    alone: bool = False
+    shared: bool = False
+    devices: Sequence[str] = ()
+
+    @property
+    def on_gpus(self) -> bool:
+        return self.trainer["accelerator"] == "cuda"
+
+    @property
+    def exclusive(self) -> bool:
+        """Whether no other group may compute on its devices. Under DDP, a rank that is held up holds up the rest."""
+        return self.alone or (self.on_gpus and self.trainer["devices"] > 1)
+
+
+_Running = dict[_Task, GroupProcesses]
 
 
 class LocalExecutor(Executor):
     """Runs each group in processes of its own.
 
     Args:
-        workers: How many groups run at once without GPUs. They divide the cores, which changes the rounding.
+        workers: How many groups run at once on each GPU or, without GPUs, on the CPU. They divide the cores, which
+            changes the rounding on a CPU. "auto" is 1 on a CPU. On GPUs it is one for every four of a GPU's share of
+            the cores, and at most four.
     """
 
     @checked
-    def __init__(self, group_size: Count = 16, workers: Count = 1) -> None:
+    def __init__(self, group_size: Count = 16, workers: Count | Literal["auto"] = "auto") -> None:
         self.group_size, self.workers, self.machine = group_size, workers, Machine.local()
+        self._places_lost = 0
 
     def slots(self, config: Config) -> int:
-        return len(self._devices(config)) // self._wanted(config)
+        trainer = config["trainer"]
+        if trainer["accelerator"] == "cuda":
+            return len(self.machine.gpus) // trainer["devices"]
+        return self._places(on_gpus=False)
+
+    def at_once(self, config: Config) -> int:
+        return self._at_once(config["trainer"])
 
     def run(self, work: Work, groups: Sequence[Group], out: Path) -> None:
-        waiting, running = list(groups), list[_Worker]()
-        try:
-            while waiting or running:
-                for worker in self._start(work, waiting, running):
-                    waiting.remove(worker.group)
-                    running.append(worker)
-                wait([handle for worker in running for handle in worker.handles])
-                for worker in [worker for worker in running if worker.poll()]:
-                    running.remove(worker)
-                    worker.kill()
-                    if worker.failure:
-                        waiting[:0] = retry_or_fail(worker.group, out, worker.failure)
-        finally:
-            for worker in running:
-                worker.kill()
+        waiting = [_Task(group, group.runs[0].config["trainer"]) for group in groups]
+        running: _Running = {}
+        with tempfile.TemporaryDirectory(prefix="ssd-") as locks:
+            try:
+                while waiting or running:
+                    self._start(work, waiting, running, Path(locks))
+                    wait([handle for processes in running.values() for handle in processes.handles])
+                    for task in [task for task, processes in running.items() if processes.poll()]:
+                        processes = running.pop(task)
+                        processes.kill()
+                        waiting[:0] = self._retries(task, processes, out)
+            finally:
+                for processes in running.values():
+                    processes.kill()
 
-    def _start(self, work: Work, waiting: list[Group], running: list["_Worker"]) -> Iterator["_Worker"]:
-        """Workers for the waiting groups that fit on the free devices, of the kind that the first needs."""
-        queue = [(group, group.runs[0].config) for group in waiting]
-        pool = self._devices(queue[0][1]) if queue else []
-        queue = [(group, config) for group, config in queue if self._devices(config) == pool]
-        free = [device for device in pool if not any(device in worker.devices for worker in running)]
-        for place, devices in assign([self._wanted(config) for _, config in queue], free).items():
-            group, config = queue[place]
-            yield _Worker(work, group, config["trainer"], devices, len(pool))
+    def _start(self, work: Work, waiting: list[_Task], running: _Running, locks: Path) -> None:
+        """Starts each waiting group that there is room for."""
+        unfinished = len(waiting) + sum(not processes.released for processes in running.values())
+        for task in list(waiting):
+            wanted = task.trainer["devices"] if task.on_gpus else 1
+            devices = self._devices_with_room(task, running)[:wanted]
+            if len(devices) < wanted:
+                continue
+            task.devices = devices
+            for other in running:
+                if set(other.devices) & set(devices):
+                    task.shared = other.shared = True
+            # On a CPU the number of threads decides the rounding, so it must not depend on what else is left to do.
+            parts = min(self._at_once(task.trainer), unfinished) if task.on_gpus else self._at_once(task.trainer)
+            gpus = devices if task.on_gpus else []
+            lock = locks / str(self.machine.gpus.index(gpus[0])) if gpus and not task.exclusive else None
+            running[task] = GroupProcesses(work, task.group, task.trainer["devices"], gpus, parts, lock)
+            waiting.remove(task)
 
-    def _devices(self, config: Config) -> list[str]:
-        on_gpus = config["trainer"]["accelerator"] == "cuda"
-        return list(self.machine.gpus) if on_gpus else [f"cpu:{index}" for index in range(self.workers)]
+    def _devices_with_room(self, task: _Task, running: _Running) -> list[str]:
+        """Returns the devices that can take this group now, the least busy first."""
+        places = max(1, self._places(task.on_gpus) - self._places_lost)
+        load = {}
+        for device in self.machine.gpus if task.on_gpus else [_HOST]:
+            present = [other for other in running if device in other.devices]
+            # A group that has released its GPU only writes files, but its CUDA context still takes some memory.
+            computing = [other for other in present if not (other.on_gpus and running[other].released)]
+            if task.alone or any(other.alone for other in computing):
+                has_room = not present
+            elif task.exclusive or any(other.exclusive for other in computing):
+                has_room = not computing
+            else:
+                has_room = len(computing) < places
+            if has_room and len(present) < 2 * places:
+                load[device] = len(computing), len(present)
+        return sorted(load, key=load.__getitem__)
 
-    def _wanted(self, config: Config) -> int:
-        return config["trainer"]["devices"] if config["trainer"]["accelerator"] == "cuda" else 1
+    def _retries(self, task: _Task, processes: GroupProcesses, out: Path) -> Iterator[_Task]:
+        """Yields what to run in place of a group that has ended."""
+        if not (failure := processes.failure):
+            return
+        if failure.needs_room and task.shared and not task.alone:
+            self._places_lost += 1  # the groups that wait are likely to be as large
+            yield _Task(task.group, task.trainer, alone=True)  # it resumes from its last epoch
+        else:
+            for half in retry_or_fail(task.group, out, failure):
+                yield _Task(half, task.trainer, alone=failure.needs_room)
 
+    def _places(self, on_gpus: bool) -> int:
+        """Returns how many groups may compute on one device."""
+        if self.workers != "auto":
+            return self.workers
+        if not on_gpus:
+            return 1
+        return max(1, min(_MOST_ON_A_GPU, available_cores() // len(self.machine.gpus) // _CORES_FOR_A_GROUP))
 
-class _Worker:
-    """The processes of one group's ranks."""
-
-    def __init__(self, work: Work, group: Group, trainer: Config, devices: list[str], all_devices: int) -> None:
-        self.group, self.devices = group, devices
-        self.failure: Failure | None = None
-        self.processes, self.reports = [], []
-        ranks = trainer["devices"]
-        threads = max(1, torch.get_num_threads() * len(devices) // all_devices // ranks)
-        environment = dict(os.environ)
-        if trainer["accelerator"] == "cuda":
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
-        if ranks > 1:
-            from lightning_fabric.plugins.environments.lightning import find_free_network_port
-
-            environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port()), "NODE_RANK": "0"}
-            environment.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-        context = multiprocessing.get_context("forkserver")
-        for rank in range(ranks):
-            # With LOCAL_RANK set, Lightning takes the ranks as started, and does not run the command line again.
-            own = environment | {"LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
-            report, sender = context.Pipe(duplex=False)
-            process = context.Process(target=local_rank, args=(work, group.folder, own, threads, sender))
-            process.start()
-            sender.close()
-            self.processes.append(process)
-            self.reports.append(report)
-
-    @property
-    def handles(self) -> list[Any]:
-        """What becomes ready when there is news of it."""
-        return [*self.reports, *(process.sentinel for process in self.processes)]
-
-    def poll(self) -> bool:
-        """Whether it is over: every rank is done, or one has failed or died."""
-        for process in self.processes:
-            if process.exitcode is not None:
-                how = signal.strsignal(-process.exitcode) if process.exitcode < 0 else f"exit status {process.exitcode}"
-                error = (
-                    f"Its worker died ({how}): run the command again, with a lower data.batch_size if memory ran out."
-                )
-                # One that the kernel kills for its memory dies in its first epoch, when a split loses nothing.
-                self.failure = Failure(error, not self.group.last.exists())
-                return True
-        for report in [report for report in self.reports if report.poll()]:
-            with suppress(EOFError):  # it has died, which its exit code is about to say
-                self.failure = self.failure or report.recv()
-                self.reports.remove(report)
-        return bool(self.failure) or not self.reports
-
-    def kill(self) -> None:
-        """At any moment: every file that a worker writes is replaced whole."""
-        for process in self.processes:
-            with suppress(ProcessLookupError, PermissionError):
-                assert process.pid
-                os.killpg(process.pid, signal.SIGKILL)
-            process.kill()
-        for process in self.processes:
-            process.join()
+    def _at_once(self, trainer: Config) -> int:
+        if trainer["accelerator"] != "cuda":
+            return self._places(on_gpus=False)
+        if trainer["devices"] > 1:
+            return len(self.machine.gpus) // trainer["devices"]
+        return len(self.machine.gpus) * self._places(on_gpus=True)

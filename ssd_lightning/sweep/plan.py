@@ -1,4 +1,4 @@
-"""Pure functions that decide which jobs share work, and on which devices it runs."""
+"""Pure functions that decide which jobs share work."""
 
 import json
 from collections import defaultdict
@@ -19,7 +19,7 @@ def plan(
 
     Args:
         largest: The most trainings in a group.
-        slots: How many groups of such a job can run at once. Groups are split until none of those is idle.
+        slots: How many groups of such a job it takes to keep every device busy. Groups are split until none is idle.
     """
     trainings = _alike(range(len(configs)), lambda job: without(configs[job], "nms"))
     shareable = _alike(trainings, lambda jobs: _shared(configs[jobs[0]]))
@@ -32,20 +32,6 @@ def plan(
         parts[fullest] += 1
     # Dealt out in turn: neighbours in a sweep cost about the same, so the parts do too.
     return [alike[start::count] for alike, count in zip(shareable, parts, strict=True) for start in range(count)]
-
-
-def visible_gpus(setting: str | None, count: int) -> list[str]:
-    """The names by which a worker's own CUDA_VISIBLE_DEVICES can choose among the `count` that the user's leaves."""
-    return [name.strip() for name in setting.split(",")][:count] if setting else [str(index) for index in range(count)]
-
-
-def assign(wanted: Sequence[int], free: Sequence[str]) -> dict[int, list[str]]:
-    """Which of the waiting groups start now, and on which devices. `wanted` is how many each needs."""
-    free, started = list(free), {}
-    for place, count in enumerate(wanted):
-        if count <= len(free):
-            started[place], free = free[:count], free[count:]
-    return started
 
 
 def _shared(config: Config) -> Config:

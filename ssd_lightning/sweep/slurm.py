@@ -8,9 +8,11 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import redirect_stderr
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import submitit
 from submitit.core.utils import FailedJobError
@@ -22,12 +24,13 @@ from ssd_lightning.report.study import Study
 from ssd_lightning.runs.config import Config
 from ssd_lightning.runs.folder import Group
 from ssd_lightning.settings import Count, Positive, Whole, checked
-from ssd_lightning.sweep.devices import Machine
+from ssd_lightning.sweep.devices import Machine, require_working_gpu
 from ssd_lightning.sweep.executor import Executor, retry_or_fail
 from ssd_lightning.sweep.results import write_results, writing
 from ssd_lightning.sweep.worker import Failure, Work, attempt
 
 _JOB, _FAILURE = "slurm-job.txt", "failure.json"
+_USERS_SETTINGS = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SBATCH_")  # which `clean_env` would hide too
 
 
 class SlurmExecutor(Executor):
@@ -106,7 +109,7 @@ class SlurmExecutor(Executor):
         )
         (group.folder / _FAILURE).unlink(missing_ok=True)
         try:
-            with redirect_stderr(io.StringIO()):  # submitit prints what it also raises
+            with redirect_stderr(io.StringIO()), _outside_any_job():  # submitit prints what it also raises
                 job = executor.submit(_Task(), work, group.folder, out).job_id
         except FailedJobError as error:
             reason = " ".join(str(error).split())
@@ -131,7 +134,7 @@ class _Task(submitit.helpers.Checkpointable):
                         run.end("pending")
         from pytorch_lightning.plugins.environments import SLURMEnvironment
 
-        failure = attempt(work, folder, cluster=SLURMEnvironment(auto_requeue=False))
+        failure = attempt(partial(_on_this_node, work), folder, cluster=SLURMEnvironment(auto_requeue=False))
         if failure:
             while preempted.wait(1):
                 signal.pause()
@@ -147,6 +150,22 @@ class _Task(submitit.helpers.Checkpointable):
                 write_report(Study([out]), out)
         if failure:
             sys.exit(1)  # which ends the other ranks
+
+
+@contextmanager
+def _outside_any_job() -> Iterator[None]:
+    """Hides the variables of the job that this command may be running in, which a new job would inherit."""
+    settings = {name: value for name, value in os.environ.items() if name.startswith(_USERS_SETTINGS)}
+    with submitit.helpers.clean_env():
+        os.environ.update(settings)
+        yield
+
+
+def _on_this_node(work: Work, group: Group, **options: Any) -> None:
+    """The node's GPUs could not be checked where the job was sent from."""
+    if group.runs[0].config["trainer"]["accelerator"] == "cuda":
+        require_working_gpu()
+    work(group, **options)
 
 
 def queued_job(folder: Path) -> str | None:

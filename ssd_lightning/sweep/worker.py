@@ -1,7 +1,9 @@
 """A worker does one group's work in a process of its own: one for each rank."""
 
+import gc
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import threading
@@ -19,9 +21,17 @@ from ssd_lightning.training.hardware import is_out_of_memory
 Work = Callable[..., None]
 
 
+RELEASED = "released"  # what a rank reports once it has no more work for its device
+
+# On a crowded GPU the libraries may fail to start without naming memory, a GPU in exclusive mode is "busy or
+# unavailable", and the groups' loaders together may fill the shared memory.
+_MAY_BE_CROWDED = re.compile("CUDA error|cuDNN|unable to find an engine|shared memory")
+
+
 class Failure(NamedTuple):
     error: str
     divisible: bool  # half of the group may do better: it ran out of memory, or one member may be at fault
+    needs_room: bool = False  # it may do better with no other process on its device
 
 
 def attempt(work: Work, folder: Path, **options: Any) -> Failure | None:
@@ -32,13 +42,14 @@ def attempt(work: Work, folder: Path, **options: Any) -> Failure | None:
     except Exception as error:
         traceback.print_exc()
         if is_out_of_memory(error):
-            return Failure(f"Memory ran out: lower data.batch_size. {describe(error)}", True)
-        return Failure(describe(error), not isinstance(error, UserError) and not group.last.exists())
+            return Failure(f"Memory ran out: lower data.batch_size. {describe(error)}", True, True)
+        divisible = not isinstance(error, UserError) and not group.last.exists()
+        return Failure(describe(error), divisible, bool(_MAY_BE_CROWDED.search(str(error))))
     return None
 
 
 def local_rank(work: Work, folder: Path, environment: dict[str, str], threads: int, report: Any) -> None:
-    """The entry point of a local worker. It sends what `attempt` gives down the pipe `report`."""
+    """The entry point of a local worker. Down the pipe `report` it sends `RELEASED`, and then what `attempt` gives."""
     os.setsid()  # so that its loaders and helpers can be killed with it
     threading.Thread(target=_die_with_the_command, daemon=True).start()
     os.environ.clear()
@@ -48,7 +59,14 @@ def local_rank(work: Work, folder: Path, environment: dict[str, str], threads: i
     with (folder / "worker.log").open("ab") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
-    failure = attempt(work, folder)
+
+    def release_device() -> None:
+        if torch.cuda.is_initialized():
+            gc.collect()
+            torch.cuda.empty_cache()
+        report.send(RELEASED)
+
+    failure = attempt(work, folder, release_device=release_device)
     for stream_ in (sys.stdout, sys.stderr):
         stream_.flush()
     report.send(failure)

@@ -1,15 +1,36 @@
 """The precision, memory format and allocation that suit a machine."""
 
 import ctypes
+import logging
 import platform
+import re
+from functools import cache
 
 import torch
 
+from ssd_lightning.training.gpus import check_gpus
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # of glibc's malloc.h
+
+# Only torch's caching allocator raises OutOfMemoryError. The libraries beneath it give a RuntimeError.
+_OUT_OF_MEMORY = re.compile(
+    "can't allocate memory"  # the CPU's allocator
+    "|out of memory"  # the CUDA runtime and driver, NCCL, HIP and MPS
+    "|_ALLOC(ATION)?_FAILED"  # cuBLAS, cuDNN and cuSOLVER
+)
 
 
 def best_accelerator() -> str:
-    return "cuda" if torch.cuda.device_count() else "mps" if torch.backends.mps.is_available() else "cpu"
+    """Returns the quickest kind of device that works. If there is a GPU that does not, it logs why."""
+    usable, problem = check_gpus()
+    if problem:
+        _warn_once(f"{problem} Until then, {'that GPU is left out' if usable else 'the CPU is used'}.")
+    return "cuda" if usable else "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger(__name__).warning(message)
 
 
 def best_precision(accelerator: str) -> str:
@@ -42,4 +63,9 @@ def keep_freed_memory(unlimited: bool = False) -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+    """Whether the error, or one that caused it, says that the host or a device has run out of memory."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    if isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)):
+        return True
+    return error.__cause__ is not None and is_out_of_memory(error.__cause__)

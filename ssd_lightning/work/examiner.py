@@ -8,7 +8,7 @@ from ssd_lightning.data import DetectionDataModule
 from ssd_lightning.runs.evidence import Evidence, Witness
 from ssd_lightning.runs.folder import Figures, Run
 from ssd_lightning.training import Member, SSDModule
-from ssd_lightning.work.latency import Stopwatch
+from ssd_lightning.work.latency import Stopwatch, device_to_itself
 
 
 class Examiner:
@@ -22,9 +22,12 @@ class Examiner:
         """Times each active member under each of its NMS settings, and leaves the module on the CPU."""
         if not self.module.active:
             return
-        stopwatch = Stopwatch(self.trainer, self.module, self.data.dataset(self.data.validates_on))
-        for member in self.module.active:
-            self._latencies[member] = [stopwatch.milliseconds(member, nms) for nms in member.settings]
+        self.module.to(self.trainer.strategy.root_device).eval()
+        stopwatch = Stopwatch(self.trainer, self.data.dataset(self.data.validates_on))
+        with device_to_itself():
+            for member in self.module.active:
+                backbone = self.module.backbone
+                self._latencies[member] = [stopwatch.milliseconds(backbone, member, nms) for nms in member.settings]
         self.module.cpu()
 
     def write(self, run: Run, monitor: str, member: Member, setting: int) -> Evidence:
@@ -34,7 +37,9 @@ class Examiner:
         return self.witness.write(run, monitor, member.scored[setting][0], member.recipe.anchors, latency, stages)
 
     def costs(self, member: Member) -> Figures:
-        parameters = sum(each.numel() for part in (self.module.backbone, member.head) for each in part.parameters())
+        """Returns the numbers of default boxes and of parameters, without the backbone's stages that it never reads."""
+        in_backbone = self.module.backbone.parameters_for(member.head.pyramid.taps)
+        parameters = sum(parameter.numel() for parameter in (*in_backbone, *member.head.parameters()))
         return {"anchors": int(member.head.anchors.usable.sum()), "parameters": parameters}
 
     @cached_property

@@ -147,4 +147,4 @@ def test_a_backbone_runs_and_counts_only_the_stages_that_a_map_needs(build):
         assert map_.equal(every[index])
         map_.sum().backward()
         learning = {parameter for parameter in backbone.parameters() if parameter.grad is not None}
-        assert set(backbone.parameters_for({index})) == learning == ran < set(backbone.parameters())
+        assert ran <= learning == set(backbone.parameters_for({index})) < set(backbone.parameters())

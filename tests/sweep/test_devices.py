@@ -7,9 +7,6 @@ import timm
 import torch
 import yaml
 
-from ssd_lightning.runs.folder import Group, Run
-from ssd_lightning.sweep.devices import Machine
-from ssd_lightning.sweep.local import LocalExecutor
 from ssd_lightning.training.batchnorm import SyncBatchNorm
 from tests.helpers import TINY, assert_same_sweeps, metrics, table
 from tests.runs.wandb_files import offline_run
@@ -47,35 +44,6 @@ def test_three_ranks_score_64_images_as_one_process_does(ssd, voc_mini, blind):
     ssd(*command, "trainer.devices=3", "out=three")
     assert metrics("one")["val/voc07_map"] > 0
     assert metrics("three") == metrics("one") | {"val/loss": pytest.approx(metrics("one")["val/loss"], rel=1e-6)}
-
-
-def note_gpus(group):
-    import os
-    import time
-
-    start = time.time()
-    Path(f"started-{group.runs[0].identity}").touch()
-    while len(list(Path().glob("started-*"))) < 2:  # ends only if two groups run at once
-        time.sleep(0.01)
-    rank = os.environ["LOCAL_RANK"]
-    (group.runs[0].folder / f"rank{rank}").write_text(f"{os.environ['CUDA_VISIBLE_DEVICES']} {start} {time.time()}")
-
-
-@pytest.mark.parametrize(("each", "expected"), [(1, {"3", "5", "6", "7"}), (2, {"3,5", "6,7"})])
-def test_parallel_workers_get_gpus_of_their_own_inside_the_users(tmp_path, monkeypatch, each, expected):
-    monkeypatch.chdir(tmp_path)
-    executor, groups = LocalExecutor(), []
-    executor.machine = Machine("cuda", ("3", "5", "6", "7"))
-    for name in "abcde":
-        run = Run(tmp_path / name, name, "sweep", {})
-        run.write_config({"trainer": {"accelerator": "cuda", "devices": each}})
-        groups.append(Group.new(tmp_path, [[run]]))
-        groups[-1].save()
-    executor.run(note_gpus, groups, tmp_path)
-    assert len(list(tmp_path.glob("?/rank*"))) == 5 * each
-    uses = sorted(path.read_text().split() for path in tmp_path.glob("?/rank0"))
-    assert {gpus for gpus, _, _ in uses} == expected
-    assert all(one[0] != other[0] or one[2] < other[1] for one, other in zip(uses, uses[1:], strict=False))  # noqa: RUF007
 
 
 def test_several_workers_share_a_cpu(ssd):

@@ -4,8 +4,8 @@ import pytest
 
 from ssd_lightning import UserError
 from ssd_lightning.runs.config import merged
-from ssd_lightning.sweep.devices import Machine
-from ssd_lightning.sweep.plan import assign, plan, visible_gpus
+from ssd_lightning.sweep.devices import Machine, visible_gpus
+from ssd_lightning.sweep.plan import plan
 
 BASE = {
     "backbone": {"frozen": True},
@@ -59,29 +59,9 @@ def test_the_last_round_leaves_no_gpu_idle_either():
     assert [len(group) for group in plan(over_k(40), 16, lambda config: 2)] == [10] * 4
 
 
-@pytest.mark.parametrize(
-    ("gpus", "each", "expected"),
-    [
-        (1, 1, ["0"]),
-        (2, 1, ["0", "1"]),
-        (2, 2, ["01"]),
-        (3, 1, ["0", "1", "2"]),
-        (3, 2, ["01"]),
-        (8, 1, ["0", "1", "2", "3", "4"]),
-        (8, 2, ["01", "23", "45", "67"]),
-        (8, 3, ["012", "345"]),
-    ],
-)
-def test_each_group_gets_gpus_of_its_own(gpus, each, expected):
-    assert ["".join(devices) for devices in assign([each] * 5, visible_gpus(None, gpus)).values()] == expected
-
-
-def test_a_small_group_takes_what_a_large_one_leaves():
-    assert assign([2, 2, 1], ["0", "1", "2"]) == {0: ["0", "1"], 2: ["2"]}
-
-
 def test_gpus_stay_inside_the_users_visible_devices():
-    assert assign([1, 1, 1], visible_gpus("5, GPU-8f3a,-1,2", 2)) == {0: ["5"], 1: ["GPU-8f3a"]}
+    assert visible_gpus("5, GPU-8f3a,-1,2", 2) == ["5", "GPU-8f3a"]
+    assert visible_gpus(None, 2) == ["0", "1"]
 
 
 def test_auto_settings_are_settled_once():

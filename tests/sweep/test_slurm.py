@@ -127,6 +127,16 @@ def test_a_job_that_runs_out_of_memory_is_split(ssd):
     assert len(list(Path("o/groups").glob("*/trained"))) == 2
 
 
+@pytest.mark.slow
+def test_a_job_sent_from_inside_another_does_not_inherit_its_settings(ssd, monkeypatch):
+    # Inherited, these ask srun for memory in two ways at once, which it refuses.
+    for name, value in {"SLURM_JOB_ID": "999", "SLURM_MEM_PER_CPU": "1000", "SLURM_MEM_PER_NODE": "1000"}.items():
+        monkeypatch.setenv(name, value)
+    ssd("train", *TINY, *SLURM, "out=o")
+    assert len(table("o/history.csv")) == 2
+    assert os.environ["SLURM_JOB_ID"] == "999"
+
+
 def test_a_job_that_slurm_refuses_gets_one_sentence(ssd):
     [line] = ssd("train", *TINY, *SLURM, "hydra.launcher.partition=none", status=2).err.splitlines()
     assert "invalid partition" in line

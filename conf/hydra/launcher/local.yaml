@@ -1,4 +1,4 @@
 _target_: hydra_plugins.ssd_lightning_sweep.GroupLauncher
 executor: ssd_lightning.sweep.local.LocalExecutor
 group_size: 16 # the most trainings that share one backbone pass
-workers: 1 # groups at once without GPUs; with GPUs, as many as they can hold
+workers: auto # groups at once on each GPU (auto: one for every 4 cores, at most 4), or on the CPU (auto: 1)
