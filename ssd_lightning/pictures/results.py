@@ -1,12 +1,15 @@
 """A sweep's scores and a comparison of sweeps as files, for a paper or a slide."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ssd_lightning.pictures.figure import panels
+from ssd_lightning.pictures.labels import ending
 
 _MOST_NAMED = 10  # lines, which is how many colours there are
+_LEGEND_WIDTH = 64  # characters
 
 
 class Score(NamedTuple):
@@ -26,11 +29,19 @@ def plot_scores(lines: Mapping[str, Sequence[Score]], levels: Sequence[str], key
             scores = sorted(scores, key=lambda score: levels.index(score.level))
             x = [levels.index(score.level) + shift for score in scores]
             means, margins = [score.mean for score in scores], [score.margin or 0 for score in scores]
-            axes.plot(x, means, "o-", color=colour, label=name, markersize=5, linewidth=1.3)
+            axes.plot(
+                x,
+                means,
+                "o-",
+                color=colour,
+                label=textwrap.fill(name, _LEGEND_WIDTH, break_on_hyphens=False),
+                markersize=5,
+                linewidth=1.3,
+            )
             axes.errorbar(x, means, margins, fmt="none", ecolor=colour, alpha=0.3, elinewidth=3)
             for place, score in zip(x, scores, strict=True):
                 axes.plot([place] * len(score.seeds), score.seeds, "_", color=colour, markersize=9)
-        ticks = ["/".join(level.split("/")[-2:])[-32:] for level in levels]  # the end of a path says most
+        ticks = [ending("/".join(level.split("/")[-2:])) for level in levels]
         crowded = sum(len(tick) + 2 for tick in ticks) > 80
         axes.set_xticks(range(len(ticks)), ticks, rotation=20 if crowded else 0, ha="right" if crowded else "center")
         axes.set(xlabel=key, ylabel=figure, xlim=(-0.5, len(levels) - 0.5))

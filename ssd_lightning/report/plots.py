@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ssd_lightning.evaluation.precision import AXIS, FAULTS
+from ssd_lightning.pictures.labels import ending
 from ssd_lightning.report.chart import LEGEND, Plot, chart, escaped
 from ssd_lightning.report.study import BEST, TIED, WORSE, Study
 from ssd_lightning.report.variant import Variant
@@ -56,7 +57,7 @@ def _means(study: Study, *keys: str) -> dict[tuple[Any, ...], float]:
 
 
 def _ticks(levels: Sequence[Any]) -> Plot:
-    texts = [escaped(str(level)[-32:] or "not read") for level in levels]
+    texts = [escaped(ending(str(level)) or "not read") for level in levels]
     return {"tickvals": list(range(len(levels))), "ticktext": texts, "showgrid": False}
 
 
@@ -106,7 +107,7 @@ def _costs(study: Study) -> Iterator[tuple[str, Plot]]:
 
 
 def _line(variant: Variant, colour: str | None, x: Any, y: Any, mode: str = "lines") -> Plot:
-    named = {"name": escaped(variant.short_name[:48]), "hovertext": escaped(variant.name), "hoverinfo": "text+x+y"}
+    named = {"name": escaped(variant.short_name), "hovertext": escaped(variant.name), "hoverinfo": "text+x+y"}
     style = {"line": {"color": colour or "#d8dee4", "width": 2 if colour else 1}, "showlegend": bool(colour)}
     return {"type": "scatter", "mode": mode, "x": list(x), "y": list(y), "legendrank": variant.number} | named | style
 
@@ -156,7 +157,7 @@ def _f1(variants: Sequence[Variant]) -> Plot:
 def _errors(variants: Sequence[Variant]) -> Plot:
     traces = [
         {"type": "bar", "orientation": "h", "name": kind, "marker": {"color": KIND_COLOURS[kind]}}
-        | {"y": [escaped(variant.short_name[:48]) for variant in variants], "texttemplate": "%{x:,.0f}", "textangle": 0}
+        | {"y": [escaped(variant.short_name) for variant in variants], "texttemplate": "%{x:,.0f}", "textangle": 0}
         | {"x": [fmean(each["diagnosis"]["counts"][kind] for each in variant.evidence) for variant in variants]}
         for kind in ("true", "missed", *FAULTS)
     ]

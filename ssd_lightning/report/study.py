@@ -21,7 +21,7 @@ from ssd_lightning.runs.folder import Run
 BEST, TIED, WORSE = "best", "tied", "worse"
 _OF_THE_BACKBONE = ("backbone.", "data.size", "trainer.precision", "trainer.accelerator")
 _SAME_SPEED = 1.1  # latencies nearer than this differ between two timings
-_NEARLY_AS_GOOD = 0.97  # of the best score: a tie alone may hide a large gap, where the noise is large
+NEAR_THE_BEST = 0.03  # of the best score: a tie alone may hide a large gap, where the noise is large
 ZERO = 0.0005  # a lower score is printed as 0.000
 
 
@@ -96,7 +96,7 @@ class Study:
         if not latencies or len(latencies) < len(self.contenders) or len(set(map(_hardware, latencies))) > 1:
             return None
         best = self.contenders[0]
-        least_score = _NEARLY_AS_GOOD * best.metrics[self.monitor]
+        least_score = (1 - NEAR_THE_BEST) * best.metrics[self.monitor]
         close = [variant for variant in latencies if variant.metrics[self.monitor] >= least_score]
         limit = min(latencies[best], _SAME_SPEED * min(latencies[variant] for variant in close))
         fast = [variant for variant in close if latencies[variant] <= limit]

@@ -81,7 +81,7 @@ def _plots(splits: dict[str, Records], whole: Records) -> dict[str, Plot]:
         "sizes": shares(
             lambda r: np.sqrt(sides(r).prod(axis=0)),
             np.linspace(0, 1, 26),
-            "Box size: the square root of its share of the image's area",
+            "Box size: √(box area / image area)",
             "boxes",
         ),
         "ratios": shares(

@@ -2,6 +2,7 @@
 
 import json
 import math
+import textwrap
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,6 +18,8 @@ from ssd_lightning.runs.provenance import NO_EFFECT
 
 if TYPE_CHECKING:
     from ssd_lightning.runs.evidence import Evidence
+
+_LONGEST_LEGEND = 48  # characters
 
 
 @dataclass(eq=False)
@@ -50,9 +53,10 @@ class Variant:
 
     @property
     def short_name(self) -> str:
-        """For a plot's legend."""
+        """For a plot's legend. It drops whole keys that do not fit, since a value that is cut reads as another."""
         parts = (f"{key.rpartition('.')[2]}={value}" for key, value in self.cells.items() if value != "")
-        return " ".join([f"#{self.number}", *parts]).replace(" from=", " ")
+        name = " ".join([f"#{self.number}", *parts]).replace(" from=", " ")
+        return textwrap.shorten(name, _LONGEST_LEGEND, placeholder=" …", break_on_hyphens=False)
 
     @property
     def bar(self) -> float | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ssd_lightning.errors import listing
 from ssd_lightning.report.metric_names import cap_notes
-from ssd_lightning.report.study import ZERO, Study
+from ssd_lightning.report.study import NEAR_THE_BEST, ZERO, Study
 from ssd_lightning.report.variant import Variant
 
 
@@ -68,12 +68,13 @@ def _cheapest(study: Study) -> Iterator[str]:
     best, *tied = study.contenders
     if not tied or not (cheapest := study.cheapest):
         return
+    near = f"tied with #{best.number} and within {NEAR_THE_BEST:.0%} of its score"
     if cheapest is best:
-        yield f"No cheaper variant scores nearly as much as #{best.number}, which has {costs(best)}."
+        yield f"No cheaper variant is {near}. It has {costs(best)}."
     else:
         gap = best.metrics[study.monitor] - cheapest.metrics[study.monitor]
         yield (
-            f"The cheapest that scores nearly as much is {_named(cheapest)}, {gap:.3f} behind: {costs(cheapest)}. "
+            f"The cheapest that is {near} is {_named(cheapest)}, {gap:.3f} behind: {costs(cheapest)}. "
             f"#{best.number} has {costs(best)}."
         )
 

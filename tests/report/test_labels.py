@@ -88,3 +88,9 @@ def test_the_number_of_default_boxes_is_of_those_that_were_scored(tmp_path):
 def test_a_run_that_kept_its_starting_weights_says_so(tmp_path):
     study = Study([made_up(tmp_path, [(1, 0, 0.5, 1)], metrics={"epoch": 0})])
     assert "Fine-tuning brought no gain, so the starting weights were kept, for #1." in conclusion(study)
+
+
+def test_a_legend_never_cuts_a_value_short(tmp_path):
+    [variant] = Study([made_up(tmp_path, [(1, 0, 0.5, 1)])]).variants
+    variant.cells = {"anchors.grids": "[38,19,10,5,3,1]", "matcher.threshold": 0.45, "optimizer.lr": 0.0003}
+    assert variant.short_name == "#1 grids=[38,19,10,5,3,1] threshold=0.45 …"

@@ -75,7 +75,7 @@ def test_the_conclusion_names_the_best_its_equals_and_the_cheapest(tmp_path):
     assert conclusion(study) == [
         "The best is #1 (anchors.k=4), with val/map 0.500 ± 0.036.",
         "#2 (anchors.k=3) and #3 (anchors.k=2) cannot be told from #1. The other one is worse by more than the noise.",
-        "The cheapest that scores nearly as much is #3 (anchors.k=2), 0.010 behind: "
+        "The cheapest that is tied with #1 and within 3% of its score is #3 (anchors.k=2), 0.010 behind: "
         "10.5 ms an image, 2 default boxes and 2 parameters. "
         "#1 has 20.0 ms an image, 4 default boxes and 4 parameters.",
         "With one seed, the intervals and verdicts include a cautious allowance for seed noise. "
