@@ -13,6 +13,7 @@ from ssd_lightning.pictures.labels import ending
 from ssd_lightning.report.chart import LEGEND, Plot, chart, escaped
 from ssd_lightning.report.study import BEST, TIED, WORSE, Study
 from ssd_lightning.report.variant import Variant
+from ssd_lightning.runs.differences import VERSION_KEYS
 
 _COLOURS = ("#1f6feb", "#e8710a", "#1a7f37", "#cf222e", "#8250df", "#0e9aa7", "#a0522d", "#d6409f")
 _OF_VERDICTS = {BEST: "#1a7f37", TIED: "#1f6feb", WORSE: "#8c959f", "": "#1f6feb"}
@@ -50,9 +51,15 @@ def _points(variants: Sequence[Variant], x: Sequence[Any], **more: Any) -> Plot:
 
 
 def _means(study: Study, *keys: str) -> dict[tuple[Any, ...], float]:
-    scores = defaultdict(list)
+    """Returns the mean score for each choice of `keys`. No mean spans versions: it is of the latest alone."""
+
+    def version(variant: Variant) -> list[int]:
+        return [variant.facts.get(key, 1) for key in VERSION_KEYS if key not in keys]
+
+    scores, latest = defaultdict(list), max(map(version, study.scored))
     for variant in study.scored:
-        scores[tuple(variant.cells[key] for key in keys)].append(variant.metrics[study.monitor])
+        if version(variant) == latest:
+            scores[tuple(variant.cells[key] for key in keys)].append(variant.metrics[study.monitor])
     return {levels: fmean(each) for levels, each in scores.items()}
 
 
@@ -69,7 +76,8 @@ def _effects(study: Study) -> Iterator[tuple[str, Plot]]:
             yield key, chart([_points(study.scored, values)], key, study.monitor, xaxis=axis)
         elif len(levels) > 1:
             means, places = _means(study, key), list(range(len(levels)))
-            line: Plot = {"type": "scatter", "x": places, "y": [means[(level,)] for level in levels], "hoverinfo": "y"}
+            line: Plot = {"type": "scatter", "x": places, "y": [means.get((level,)) for level in levels]}
+            line |= {"hoverinfo": "y"}
             line |= {"line": {"color": "#24292f"}, "marker": {"symbol": "diamond", "size": 9}, "mode": "lines+markers"}
             spread = 0.3 * (len(values) > len(levels))
             x = [levels.index(value) + spread * (n * 0.618 % 1 - 0.5) for n, value in enumerate(values)]

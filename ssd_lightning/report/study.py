@@ -16,10 +16,12 @@ from ssd_lightning.files import read_json
 from ssd_lightning.report.metric_names import cap_of
 from ssd_lightning.report.variant import Variant, cell, facts_of
 from ssd_lightning.runs.config import Config, label, leaves, unknown_key
+from ssd_lightning.runs.differences import VERSION_KEYS, comparable_settings
 from ssd_lightning.runs.folder import Run
+from ssd_lightning.runs.sweep_folder import read_runs
 
 BEST, TIED, WORSE = "best", "tied", "worse"
-_OF_THE_BACKBONE = ("backbone.", "data.size", "trainer.precision", "trainer.accelerator")
+_OF_THE_BACKBONE = ("backbone.", "data.size", "trainer.precision", "trainer.accelerator", "code_version")
 _SAME_SPEED = 1.1  # latencies nearer than this differ between two timings
 NEAR_THE_BEST = 0.03  # of the best score: a tie alone may hide a large gap, where the noise is large
 ZERO = 0.0005  # a lower score is printed as 0.000
@@ -35,26 +37,26 @@ class Study:
         on_test: It is of a test split, so nothing is ranked.
         ranked: Best first; in launch order if `on_test`.
         noise: None if the variants were not all scored on the same images.
-        mixed_code: Not all the runs came from the same source.
     """
 
     def __init__(self, folders: Sequence[Path], runs: Sequence[Sequence[Run]] | None = None) -> None:
         """`runs` are those of each folder that count. Unset: all."""
         self.folders = [folder.expanduser().resolve() for folder in folders]
         self.name = " + ".join(folder.name for folder in self.folders)
-        sweeps = [[(run, run.config) for run in each] for each in runs or choose(folders, {})]
+        sweeps = runs or choose(folders, {})
+        settings = _settings_by_folder(sweeps)
         found: dict[str, Variant] = {}
         by_sweep: list[list[Variant]] = []
         for sweep in sweeps:
             by_sweep.append([])
-            for run, config in sweep:
-                facts, seed = facts_of(run, config), config.get("seed", 0)
-                if len(sweeps) > 1 and (data := _environment(run).get("data")):
-                    facts["data.content"] = data
-                variant = found.setdefault(json.dumps(facts, sort_keys=True), Variant(facts))
-                if (twin := variant.seeds.get(seed)) and twin.status == "finished" and twin.identity != run.identity:
-                    facts = facts | {"sweep": run.sweep}  # the same seed again, with other code, is no replicate
-                    variant = found.setdefault(json.dumps(facts, sort_keys=True), Variant(facts))
+            for run in sweep:
+                facts, seed = facts_of(run, settings[run.folder]), settings[run.folder].get("seed", 0)
+                # The same seed again is no replicate, so it gets a row of its own.
+                for more in ({}, {"sweep": run.sweep}, {"run": run.folder.name}):
+                    variant = found.setdefault(json.dumps(facts | more, sort_keys=True), Variant(facts | more))
+                    twin = variant.seeds.get(seed)
+                    if not twin or twin.status != "finished" or twin.identity == run.identity:
+                        break
                 if seed not in variant.seeds or run.status == "finished":
                     variant.seeds[seed] = run
                 by_sweep[-1].append(variant)
@@ -66,7 +68,6 @@ class Study:
         self.on_test = bool(scored or self.monitor.startswith("val/")) and any(
             _on_test(variant.facts) for variant in self.variants
         )
-        self.mixed_code = len({_environment(run).get("source") for each in finished for run in each.finished}) > 1
         for variant in finished:
             variant.score = variant.metrics.get(self.monitor)
         self.ranked = sorted(self.variants, key=lambda v: 0 if self.on_test else 1 if v.score is None else -v.score)
@@ -112,6 +113,11 @@ class Study:
         """Whether its rows are trainings, and not evaluations of given detectors or judgements of anchors."""
         return any(variant.trained for variant in self.variants)
 
+    @property
+    def has_versions(self) -> bool:
+        """Whether its runs come from several versions of the code, the data or a checkpoint."""
+        return any(key in self.keys for key in VERSION_KEYS)
+
     def default_boxes(self, variant: Variant) -> float | None:
         """Returns the number of the default boxes that its score is of: the fitted ones, where those are ranked."""
         return variant.metrics.get("fitted/anchors" if self.monitor.startswith("fitted/") else "anchors")
@@ -125,6 +131,7 @@ class Study:
         """By the swept keys, those that a whole sweep set otherwise than the rest, and any more that it takes."""
         runs = [run for variant in self.variants for run in variant.runs]
         keys = [key for key in dict.fromkeys(key for run in runs for key in run.swept) if key != "seed"]
+        keys += [key for key in VERSION_KEYS if key in self.variants[0].facts]
         fixed = [
             {key: value for key, value in variants[0].facts.items() if key not in varying}
             for variants in by_sweep
@@ -195,8 +202,10 @@ class Study:
 
 def choose(folders: Sequence[Path], only: Mapping[str, Sequence[str]]) -> list[list[Run]]:
     """Each folder's runs, but for those that give a key of `only` a value that is not listed there."""
-    sweeps = [_runs(folder.expanduser().resolve()) for folder in folders]
+    sweeps = [read_runs(folder.expanduser().resolve()) for folder in folders]
     configs = {run.folder: run.config for run in chain(*sweeps)} if only else {}  # each is read from its file
+    for folder, own in _settings_by_folder(sweeps).items() if only else ():
+        configs[folder] |= {key: own[key] for key in VERSION_KEYS if key in own}
     for key, wanted in only.items():
         settings = [[dict(leaves(configs[run.folder])) | run.swept for run in runs] for runs in sweeps]
         known = dict.fromkeys(name for each in chain(*settings) for name in each)
@@ -219,14 +228,9 @@ def choose(folders: Sequence[Path], only: Mapping[str, Sequence[str]]) -> list[l
     return sweeps
 
 
-def _runs(folder: Path) -> list[Run]:
-    if (folder / "run.json").exists():
-        return [Run.read(folder)]
-    if not (folder / "sweep.json").exists():
-        raise UserError(f"{folder} is not the folder of a sweep or a run: name the out of an earlier command.")
-    if runs := [folder / name for name in read_json(folder / "sweep.json")["runs"] if (folder / name).exists()]:
-        return [*map(Run.read, runs)]
-    raise UserError(f"{folder} has lost its runs' folders: restore them, or sweep again.")
+def _settings_by_folder(sweeps: Sequence[Sequence[Run]]) -> dict[Path, Config]:
+    runs = [*chain(*sweeps)]
+    return {run.folder: settings for run, settings in zip(runs, comparable_settings(runs), strict=True)}
 
 
 def _environment(run: Run) -> Config:

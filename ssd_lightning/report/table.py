@@ -39,6 +39,7 @@ def _row(study: Study, variant: Variant, promoted: list[Variant]) -> dict[str, A
         | {"latency ms": variant.latency}
         | {"positives per object": variant.history[-1].get("train/positives_per_object") if variant.history else None}
         | {"seeds": len(variant.finished) if any(len(other.runs) > 1 for other in study.variants) else None}
+        | {"reused runs": sum(run.reused is not None for run in variant.runs) or None}
         | {"status": None if variant.status == "finished" else variant.status}
     )
 

@@ -30,7 +30,7 @@ def ranked_table(study: Study, console: Console) -> Table:
     """With as many of the `_BESIDE` columns as fit the screen."""
     first, content = [*([] if study.on_test else ["#"]), *study.keys, study.monitor, "±", "verdict"], rows(study)
     for count in range(len(_BESIDE), -1, -1):
-        wanted = [*first, *_BESIDE[:count], "status"]
+        wanted = [*first, *_BESIDE[:count], "reused runs", "status"]
         table = plain_table(
             [{name: row[name] for name in wanted if name in row} for row in content[:_MOST_ROWS]], study.keys
         )

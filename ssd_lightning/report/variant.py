@@ -12,9 +12,8 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from ssd_lightning.files import read_json
-from ssd_lightning.runs.config import Config, label, leaves, without
+from ssd_lightning.runs.config import Config, label
 from ssd_lightning.runs.folder import Figures, Run, read_csv
-from ssd_lightning.runs.provenance import NO_EFFECT
 
 if TYPE_CHECKING:
     from ssd_lightning.runs.evidence import Evidence
@@ -112,11 +111,14 @@ class Variant:
         return fmean(scores) if scores else None
 
 
-def facts_of(run: Run, config: Config) -> Config:
-    """A promoted run's checkpoint differs with its seed, so the variant that it came from stands for that."""
+def facts_of(run: Run, settings: Config) -> Config:
+    """Returns what a variant's seeds have in common, from one run's `comparable_settings`.
+
+    A promoted run's checkpoint differs with its seed, so the variant that it came from stands for that.
+    """
     promoted = "from" in run.swept
-    facts = dict(leaves(without(config, "seed", "trust", *NO_EFFECT, *["checkpoint"] * promoted)))
-    origin = {"from": run.swept["from"], "of": str(Path(config["checkpoint"]).parents[1])} if promoted else {}
+    facts = {key: value for key, value in settings.items() if key != "seed" and not (promoted and key == "checkpoint")}
+    origin = {"from": run.swept["from"], "of": str(Path(settings["checkpoint"]).parents[1])} if promoted else {}
     return facts | origin
 
 

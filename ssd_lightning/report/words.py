@@ -6,6 +6,7 @@ from ssd_lightning.errors import listing
 from ssd_lightning.report.metric_names import cap_notes
 from ssd_lightning.report.study import NEAR_THE_BEST, ZERO, Study
 from ssd_lightning.report.variant import Variant
+from ssd_lightning.runs.differences import VERSION_KEYS
 
 
 def conclusion(study: Study) -> list[str]:
@@ -107,10 +108,27 @@ def _caveats(study: Study) -> Iterator[str]:
     if study.noise and len(study.scored) > 1 and all(each.facts.get("backbone.frozen") for each in study.scored):
         yield "The backbone was frozen. Training it can reorder variants that differ only in k or in their boxes' size."
     yield from cap_notes(*(run.metrics for variant in study.scored for run in variant.finished))
-    if study.mixed_code:
-        yield "These runs did not all come from the same source code."
+    yield from _versions(study)
     if unfinished := [variant for variant in study.ranked if len(variant.finished) < len(variant.runs)]:
         yield f"Not every run of {_listed(unfinished)} finished."
+
+
+def _versions(study: Study) -> Iterator[str]:
+    """Says which runs come from other code, data or checkpoints than the rest."""
+    for key in VERSION_KEYS:
+        if key in study.keys:
+            latest = max(variant.facts[key] for variant in study.variants)
+            yield (
+                f"These runs come from {latest} versions of the {key.removesuffix('_version')}, which are never pooled."
+                f" To compare only those of the latest, add {key}={latest} to ssd report."
+            )
+    reused: dict[str, dict[Variant, None]] = {}
+    for variant in study.ranked:
+        for run in variant.runs:
+            if run.reused:
+                reused.setdefault(run.reused.changes, {})[variant] = None
+    for changes, variants in reused.items():
+        yield f"Runs of {_listed(list(variants))} are reused from before {changes}."
 
 
 def _named(variant: Variant) -> str:

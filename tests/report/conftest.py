@@ -34,7 +34,7 @@ def swept(tmp_path_factory):
     return folder / "sweep"
 
 
-def made_up(folder, variants, split="same", metrics=None, environment=None, **config):
+def made_up(folder, variants, split="same", metrics=None, environment=None, code="same", **config):
     """A sweep's folder, from each variant's k, seed, score and latency. The resamples spread by 0.01."""
     rng, names = np.random.default_rng(0), []
     for k, seed, score, latency in variants:
@@ -47,6 +47,7 @@ def made_up(folder, variants, split="same", metrics=None, environment=None, **co
         write_json(
             run.folder / "evidence.json", evidence | DETAILS | {"resampled": rng.normal(score, 0.01, 500).tolist()}
         )
+        run.provenance.code = {"ssd_lightning.model": code}
         run.save()
     write_json(folder / "sweep.json", {"keys": ["anchors.k"], "runs": names})
     return folder

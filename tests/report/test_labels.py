@@ -6,6 +6,7 @@ import pytest
 from rich.console import Console
 
 from ssd_lightning.report.page import write_report
+from ssd_lightning.report.plots import plots
 from ssd_lightning.report.study import Study
 from ssd_lightning.report.table import rows
 from ssd_lightning.report.terminal import figures_table
@@ -94,3 +95,12 @@ def test_a_legend_never_cuts_a_value_short(tmp_path):
     [variant] = Study([made_up(tmp_path, [(1, 0, 0.5, 1)])]).variants
     variant.cells = {"anchors.grids": "[38,19,10,5,3,1]", "matcher.threshold": 0.45, "optimizer.lr": 0.0003}
     assert variant.short_name == "#1 grids=[38,19,10,5,3,1] threshold=0.45 …"
+
+
+def test_runs_of_other_code_are_marked_and_join_no_mean(tmp_path):
+    old = made_up(tmp_path / "old", [(1, 0, 0.1, 1), (2, 0, 0.2, 1)], code="old")
+    new = made_up(tmp_path / "new", [(1, 1, 0.5, 1), (2, 1, 0.6, 1)], code="new")
+    study = Study([old, new])
+    assert [(row["code_version"], row["val/map"]) for row in rows(study)] == [(2, 0.6), (2, 0.5), (1, 0.2), (1, 0.1)]
+    assert "2 versions of the code" in " ".join(conclusion(study))
+    assert plots(study)["effects"]["anchors.k"]["data"][0]["y"] == [0.5, 0.6]
