@@ -1,7 +1,7 @@
 """A data set's records, divided into the training, validation and test splits."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -11,12 +11,13 @@ import numpy as np
 from pydantic import Field
 
 from ssd_lightning.data.classes import Choice
-from ssd_lightning.data.division import Division
+from ssd_lightning.data.division import Division, SplitSettings
 from ssd_lightning.data.download import Archive
 from ssd_lightning.data.generated import generated_set
 from ssd_lightning.data.groups import check_group_by
 from ssd_lightning.data.layout import WHOLE_SET
 from ssd_lightning.data.records import Records, joined
+from ssd_lightning.data.signatures import image_hashes
 from ssd_lightning.data.source import Source
 from ssd_lightning.errors import UserError, listing, suggest
 from ssd_lightning.settings import Share, Whole, checked
@@ -69,8 +70,7 @@ class Catalog:
             for archive in archives:
                 archive.fetch(self.root)
         self.source = source = Source(self.root, images, annotations, need_images)
-        self._dividing = holdout, fraction, seed, held_out, trained_on
-        self._group_by, self._trained_on = group_by, trained_on
+        self._split_settings = SplitSettings(holdout, fraction, seed, group_by, held_out, trained_on)
         self.has_splits = source.reader.splits != [WHOLE_SET]
         self._roles = {
             role: self._splits(role, names) for role, names in (("train", train), ("val", val), ("test", test))
@@ -90,15 +90,11 @@ class Catalog:
     def split(self, name: str) -> Records:
         """The records of `train`, `val` or `test`, or of any other split by the data set's own name for it."""
         if name not in self._ready:
-            if name in ("train", "val"):
-                records = self._train_and_val[name]
-            else:
-                records = self._joined(self._roles[name] if name in self._roles else self._splits("split", name))
-            if not len(records):
+            if not len(records := self._as_labelled(name)):
                 remedy = f"name one with data.{name}" if name in self._roles else "choose another"
                 splits = listing(self.source.reader.splits, 8)
                 raise UserError(f"{self.root} has no {name} images: {remedy} (splits: {splits}).")
-            self._ready[name] = records
+            self._ready[name] = self._with_chosen_classes(records)
         return self._ready[name]
 
     def used(self) -> dict[str, Records]:
@@ -108,7 +104,7 @@ class Catalog:
     @cached_property
     def whole(self) -> Records:
         """Every image that has a role, once, before any is left out of training."""
-        return self._joined(list(chain(*self._roles.values())))
+        return self._with_chosen_classes(self._joined(list(chain(*self._roles.values()))))
 
     def notes(self) -> list[str]:
         """What a user should know about the splits used so far."""
@@ -116,6 +112,7 @@ class Catalog:
         notes = [f"{self.root}: {sizes} images; {len(self.categories)} classes."]
         if "val" in self._ready and self.holds_out:
             notes.append("The validation images are held out of the training split.")
+        notes += self._trained_on_notes()
         if unused := self.source.unused_labels():
             where = f"splits: {listing(self.source.reader.splits, 8)}"
             notes.append(f"Label files that no split in use has: {len(unused):,} ({listing(unused, 3)}; {where}).")
@@ -139,11 +136,18 @@ class Catalog:
 
     def trained_on(self) -> list[int]:
         """Returns what a checkpoint stores as `trained_on`: the training images' hashes, and those given here."""
-        return sorted({*self._trained_on, *self.split("train").contents.tolist()})
+        now, before = self._as_labelled("train"), self._division.trained_before()
+        return sorted({*self._split_settings.trained_on, *image_hashes(now), *image_hashes(before)})
 
     def held_out(self) -> list[int]:
         """Returns what a checkpoint stores as `held_out`: the validation images' hashes, if they were held out."""
         return self.split("val").contents.tolist() if self.holds_out else []
+
+    def count_trained_on(self, split: str) -> int:
+        """Returns how many images of a split the checkpoint was trained on, or on a relative of."""
+        if not (self._split_settings.trained_on or self._split_settings.held_out):
+            return 0
+        return self._division.count_trained_on(self._as_labelled(split))
 
     @property
     def holds_out(self) -> bool:
@@ -152,13 +156,27 @@ class Catalog:
 
     @cached_property
     def _division(self) -> Division:
-        return Division(
-            self._listed("train"), self._listed("val"), self._listed("test"), self.source.need_images, self._group_by
-        )
+        train, val, test = (self._listed(role) for role in ("train", "val", "test"))
+        return Division(self.source, train, val, test, self._split_settings)
 
-    @cached_property
-    def _train_and_val(self) -> dict[str, Records]:
-        return self._division.train_and_val(*self._dividing, self.source.problems)
+    def _as_labelled(self, name: str) -> Records:
+        """A split with all its classes. The choice of images must not depend on the choice of classes."""
+        if name in ("train", "val"):
+            return self._division.train_and_val[name]
+        return self._joined(self._roles[name] if name in self._roles else self._splits("split", name))
+
+    def _with_chosen_classes(self, records: Records) -> Records:
+        return records.renamed(self._names, list(self.categories))
+
+    def _trained_on_notes(self) -> Iterator[str]:
+        """Yields a note for each scored split that has images which the checkpoint was trained on."""
+        was = "was" if self._split_settings.trained_on else "may have been"
+        for name, records in self._ready.items():
+            if name != "train" and (count := self.count_trained_on(name)):
+                yield (
+                    f"The checkpoint {was} trained on {count:,} of the {len(records):,} {name} images, "
+                    "or on near-duplicates of them, which inflates its scores there."
+                )
 
     def _listed(self, role: str) -> Records:
         return self._joined(self._roles[role])
@@ -169,7 +187,7 @@ class Catalog:
             raise UserError(f"{listing(splits)} has classes of its own ({listing(unknown)}): name it with data.test.")
         if len(splits) > 1:
             records = records.of_images(np.isin(np.arange(len(records)), np.unique(records.keys, return_index=True)[1]))
-        return records.renamed(self._names, list(self.categories))
+        return records
 
     def _splits(self, role: str, names: SplitNames) -> list[str]:
         splits = []

@@ -58,7 +58,11 @@ def checked_images(records: Records, place: Any, need_images: bool, problems: Pr
     problems.add("Boxes turned with their photo's EXIF rotation, in images", records, np.flatnonzero(ignored_rotation))
     problems.add("Stated sizes replaced by the image's own", records, np.flatnonzero(differs & ~ignored_rotation))
     records = replace(
-        records, sizes=np.where(readable[:, None], upright, stated), boxes=boxes, contents=facts["content"]
+        records,
+        sizes=np.where(readable[:, None], upright, stated),
+        boxes=boxes,
+        contents=facts["content"],
+        perceptual_hashes=facts["perceptual_hash"],
     )
     if not need_images:
         return records

@@ -17,7 +17,7 @@ from ssd_lightning import limits
 from ssd_lightning.data.classes import tidy
 from ssd_lightning.data.index import Arrays, content_of, remembered
 from ssd_lightning.data.layout import WHOLE_SET, split_of
-from ssd_lightning.data.records import Records, Scoring, as_number, as_sizes, is_set, text_column
+from ssd_lightning.data.records import HASH_WORDS, Records, Scoring, as_number, as_sizes, is_set, text_column
 from ssd_lightning.errors import UserError, listing
 from ssd_lightning.files import read_json
 
@@ -150,6 +150,7 @@ def _columns(path: Path, file: _File) -> Arrays:
         "files": text_column([image.file_name or "" for image in images], path),
         "sizes": as_sizes([(image.width, image.height) for image in images]),
         "contents": np.zeros(len(ids), np.uint64),
+        "perceptual_hashes": np.zeros((len(ids), HASH_WORDS), np.uint64),
         "labels": np.array([list(categories).index(name) for name in names], dtype=int)[inverse],
         "classes": np.array(list(categories), dtype=str),
         "numbers": np.array(list(categories.values()), dtype=int),

@@ -15,14 +15,29 @@ from tqdm import tqdm
 
 from ssd_lightning.data.images import TooLarge, read_header
 from ssd_lightning.data.index import keep, recall
+from ssd_lightning.data.near_duplicates import perceptual_hash
+from ssd_lightning.data.records import HASH_WORDS
 from ssd_lightning.errors import UserError
 
-FACTS = np.dtype([("stamp", "u8"), ("size", "i8", 2), ("orientation", "i8"), ("content", "u8"), ("readable", "?")])
+FACTS = np.dtype(
+    [
+        ("stamp", "u8"),
+        ("size", "i8", 2),
+        ("orientation", "i8"),
+        ("content", "u8"),
+        ("perceptual_hash", "u8", HASH_WORDS),
+        ("readable", "?"),
+    ]
+)
 _AT_ONCE = 256
+_NO_HASH = np.zeros(HASH_WORDS, np.uint64)
+_JPEG_START = b"\xff\xd8"
+_DECODING_BY_REDUCTION = {8: cv2.IMREAD_REDUCED_GRAYSCALE_8, 4: cv2.IMREAD_REDUCED_GRAYSCALE_4, 1: cv2.IMREAD_GRAYSCALE}
+_HASHED_SIDE = 32  # the fewest pixels a side that a perceptual hash needs
 
 
 def probe(paths: Sequence[bytes], place: Any, decode: bool) -> np.ndarray:
-    """[N] `FACTS`. Unless they are decoded, only their headers are read, and they have no `content`."""
+    """[N] `FACTS`. Unless they are decoded, only their headers are read, and they have no hashes."""
     facts = np.zeros(len(paths), FACTS)
     facts["stamp"] = stamps = np.array([_stamp(path) for path in paths], dtype=np.uint64)
     held = np.sort(recall(place).get("facts", np.zeros(1, FACTS)), order="stamp", kind="stable")
@@ -57,15 +72,20 @@ def _stamp(path: bytes) -> int:
     return hash((stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)) % 2**64
 
 
-def _look(path: Path, decode: bool) -> tuple[tuple[int, int], int, int, bool]:
+def _look(path: Path, decode: bool) -> tuple[tuple[int, int], int, int, np.ndarray, bool]:
     try:
-        size, orientation = read_header(path)
+        size, orientation = header = read_header(path)
         if not decode:
-            return size, orientation, 0, True
+            return size, orientation, 0, _NO_HASH, True
         content = np.fromfile(path, np.uint8)
-        whole = cv2.imdecode(content, cv2.IMREAD_REDUCED_GRAYSCALE_8 if min(size) > 8 else 0) is not None
-        return size, orientation, xxhash.xxh3_64_intdigest(content.data) | 1, whole
+        # Only a JPEG is quicker to decode at a reduced size. OpenCV would shrink the others without smoothing them.
+        most = min(size) // _HASHED_SIDE if content[:2].tobytes() == _JPEG_START else 1
+        reduction = next(each for each in _DECODING_BY_REDUCTION if each <= max(most, 1))
+        grey = cv2.imdecode(content, _DECODING_BY_REDUCTION[reduction])
+        width, height = header.size
+        picture = _NO_HASH if grey is None else perceptual_hash(grey, (width / reduction, height / reduction))
+        return size, orientation, xxhash.xxh3_64_intdigest(content.data) | 1, picture, grey is not None
     except TooLarge:
         raise
     except (UserError, OSError, cv2.error):
-        return (0, 0), 1, 0, False
+        return (0, 0), 1, 0, _NO_HASH, False

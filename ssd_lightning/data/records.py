@@ -14,7 +14,8 @@ from ssd_lightning.errors import UserError
 from ssd_lightning.structures import Targets
 
 Scoring = Literal["voc", "coco"]
-_OF_IMAGES = ("ids", "sources", "files", "sizes", "contents")
+HASH_WORDS = 4  # the 64-bit words of a perceptual hash
+_OF_IMAGES = ("ids", "sources", "files", "sizes", "contents", "perceptual_hashes")
 _OF_OBJECTS = ("boxes", "labels", "difficult", "crowd", "area")
 
 
@@ -50,6 +51,7 @@ class Records(Sequence[Record]):
     files: np.ndarray  # as the labels state them; once they have been found, their paths, or empty
     sizes: np.ndarray  # [N, 2], 0 where unknown
     contents: np.ndarray  # a hash of each image's file, 0 where unknown
+    perceptual_hashes: np.ndarray  # [N, HASH_WORDS], 0 where unknown
     image: np.ndarray  # [G], ascending
     boxes: np.ndarray
     labels: np.ndarray  # places in `classes`
@@ -146,6 +148,7 @@ _NONE = Records(
     files=text_column([]),
     sizes=np.zeros((0, 2), int),
     contents=np.zeros(0, np.uint64),
+    perceptual_hashes=np.zeros((0, HASH_WORDS), np.uint64),
     image=np.zeros(0, int),
     boxes=np.zeros((0, 4)),
     labels=np.zeros(0, int),

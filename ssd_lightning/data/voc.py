@@ -15,7 +15,7 @@ from ssd_lightning.data.classes import tidy
 from ssd_lightning.data.finder import stem
 from ssd_lightning.data.index import Arrays, content_of, remembered
 from ssd_lightning.data.layout import WHOLE_SET, folder_of, split_named, split_of
-from ssd_lightning.data.records import Records, Scoring, as_sizes, is_set, text_column
+from ssd_lightning.data.records import HASH_WORDS, Records, Scoring, as_sizes, is_set, text_column
 from ssd_lightning.errors import UserError
 
 _PARSER = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True)
@@ -152,6 +152,7 @@ def _parsed(paths: list[str], contents: list[bytes]) -> Arrays:
         "files": text_column([file[-limits.NAME_BYTES // 4 :] for file, _, _ in images]),
         "sizes": as_sizes([size for _, size, _ in images]),
         "contents": np.zeros(len(paths), np.uint64),
+        "perceptual_hashes": np.zeros((len(paths), HASH_WORDS), np.uint64),
         "image": np.repeat(np.arange(len(paths)), [len(own) for _, _, own in images]).astype(int),
         "boxes": (boxes - lower).reshape(-1, 4),
         "labels": labels,
