@@ -1,7 +1,6 @@
 import os
 import shutil
 import sys
-import tarfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from ssd_lightning.cli.main import run
+from ssd_lightning.data.download import extract_tar
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -53,8 +53,7 @@ def voc_labels(real, tmp_path_factory):
     """All of VOC2007's annotations, and a detector's results on its test split."""
     folder = tmp_path_factory.mktemp("voc")
     for name in ("voc2007-annotations", "voc2007-test-detections"):
-        with tarfile.open(real / f"{name}.tar.xz") as archive:
-            archive.extractall(folder, filter="data")
+        extract_tar(real / f"{name}.tar.xz", folder)
     return folder
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from ssd_lightning.download import download
 from ssd_lightning.errors import UserError, describe
 from ssd_lightning.settings import component
 
@@ -42,13 +43,8 @@ class Archive:
             ) from None
 
     def _download(self, work: Path) -> Path:
-        import gdown
-
         path = work / self.url.rpartition("/")[2]
-        try:
-            gdown.download(self.url, str(path), resume=True, use_cookies=False)
-        except gdown.DownloadError as error:
-            raise OSError(str(error).partition("\n")[0]) from None
+        download(self.url, path)
         with path.open("rb") as file:
             found = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
         if found != self.md5:
@@ -64,8 +60,7 @@ class Archive:
             with zipfile.ZipFile(path) as zipped:
                 zipped.extractall(staging)
         else:
-            with tarfile.open(path) as tar:
-                tar.extractall(staging, filter="data")
+            extract_tar(path, staging)
         top = staging / self.inside
         for file in sorted(filter(Path.is_file, top.rglob("*")), key=lambda file: file == top / self.has):
             if not (target := root / file.relative_to(top)).exists():
@@ -73,3 +68,16 @@ class Archive:
                 file.rename(target)
         shutil.rmtree(staging)
         path.unlink()
+
+
+def extract_tar(path: Path, folder: Path) -> None:
+    """Extracts only the regular files: no links, devices or permissions. Python 3.11.2 has no `filter` for that."""
+    with tarfile.open(path) as tar:
+        for member in tar:
+            target = (folder / member.name).resolve()
+            if not target.is_relative_to(folder.resolve()):
+                raise tarfile.TarError(f"{member.name} would be extracted outside the destination")
+            if member.isfile() and (content := tar.extractfile(member)):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with target.open("wb") as file:
+                    shutil.copyfileobj(content, file)

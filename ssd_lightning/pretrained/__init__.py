@@ -3,8 +3,11 @@
 import pkgutil
 from pathlib import Path
 
+from filelock import FileLock
+
+from ssd_lightning.download import download
 from ssd_lightning.errors import UserError, listing
-from ssd_lightning.files import cache_folder
+from ssd_lightning.files import cache_folder, file_digest
 
 SHIPPED = "voc"
 _TORCHVISION = {"ssd300_coco": "SSD300_VGG16_Weights", "ssdlite320_coco": "SSDLite320_MobileNet_V3_Large_Weights"}
@@ -24,13 +27,19 @@ def locate(source: object) -> Path:
 
 
 def _downloaded(url: str) -> Path:
-    from torch.hub import download_url_to_file
-
+    """Returns torchvision's file in the user's cache folder. Its name ends with the start of its SHA-256."""
     path = cache_folder() / "weights" / url.rpartition("/")[2]
-    if not path.exists():
-        try:
+    unchecked = path.with_suffix(".unchecked")
+    try:
+        if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            download_url_to_file(url, str(path), hash_prefix=path.stem.rpartition("-")[2])
-        except (OSError, RuntimeError) as error:
-            raise UserError(f"{url} cannot be fetched ({error}): download it, and name the file.") from None
+            with FileLock(path.with_suffix(".lock")):
+                if not path.exists():  # another process may have fetched it meanwhile
+                    download(url, unchecked)
+                    if not file_digest(unchecked).startswith(path.stem.rpartition("-")[2]):
+                        unchecked.unlink()
+                        raise OSError("its checksum is wrong")
+                    unchecked.replace(path)
+    except OSError as error:
+        raise UserError(f"{url} cannot be fetched ({error}): download it, and name the file.") from None
     return path

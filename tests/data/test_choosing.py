@@ -1,6 +1,7 @@
 import hashlib
 import io
 import shutil
+import socket
 import tarfile
 import zipfile
 from pathlib import Path
@@ -154,3 +155,18 @@ def test_a_wrong_checksum_is_refused_and_nothing_lands_outside(tmp_path, kind):
             archive(f"{address}/voc.zip", content).fetch(root)
             assert len(Catalog(root).whole) == 3
     assert not list(tmp_path.rglob("escaped"))
+
+
+def test_a_tar_file_is_unpacked_by_a_python_whose_tarfile_has_no_filters(tmp_path, monkeypatch):
+    """As in Python 3.11.2, which Debian 12 has."""
+    content, extractall = packed(tmp_path, "tar"), tarfile.TarFile.extractall
+    monkeypatch.setattr(tarfile.TarFile, "extractall", lambda tar, path: extractall(tar, path))
+    with serving({"voc.tar": content}) as (address, _):
+        archive(f"{address}/voc.tar", content).fetch(tmp_path / "root")
+    assert len(Catalog(tmp_path / "root").whole) == 3
+
+
+def test_a_silent_host_ends_a_download(tmp_path, monkeypatch):
+    monkeypatch.setattr("ssd_lightning.download.TIMEOUT_SECONDS", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(UserError, match="timed out"):
+        archive(f"http://127.0.0.1:{silent.getsockname()[1]}/voc.tar", b"").fetch(tmp_path)
