@@ -14,24 +14,24 @@ _CLASSES = ("ellipse", "rectangle", "triangle")
 _WIDTH, _HEIGHT = 256, 224
 
 
-def generated_set() -> Path:
+def generated_set(training_images: int = SPLITS["train"]) -> Path:
     """Its folder in the user's cache, where it is drawn on first use."""
-    folder = cache_folder() / f"shapes-{digest(Path(__file__).read_text())}"
+    folder = cache_folder() / f"shapes-{digest(Path(__file__).read_text(), training_images)}"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             partial = folder.with_suffix(".partial")
             shutil.rmtree(partial, ignore_errors=True)
-            _write(partial)
+            _write(partial, SPLITS | {"train": training_images})
             partial.rename(folder)
     return folder
 
 
-def _write(folder: Path) -> None:
+def _write(folder: Path, counts: dict[str, int]) -> None:
     for part in ("JPEGImages", "Annotations", "ImageSets/Main"):
         (folder / part).mkdir(parents=True)
     rng = np.random.default_rng(0)
-    for split, count in SPLITS.items():
+    for split, count in counts.items():
         stems = [f"{split}-{number:03}" for number in range(count)]
         (folder / "ImageSets" / "Main" / f"{split}.txt").write_text("\n".join(stems))
         for stem in stems:
