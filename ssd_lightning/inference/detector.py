@@ -13,14 +13,14 @@ import torch
 from ssd_lightning.data.images import Source, as_pixels
 from ssd_lightning.data.resize import resize
 from ssd_lightning.errors import UserError
-from ssd_lightning.inference.compiled import Compiled
-from ssd_lightning.inference.exported import Exported, open_detector
+from ssd_lightning.inference.exported import Exported, is_standard, open_detector
 from ssd_lightning.model import NMS
 from ssd_lightning.pretrained import SHIPPED, locate
 from ssd_lightning.runs.checkpoint import Checkpoint
 from ssd_lightning.runs.config import build
 from ssd_lightning.settings import pair
 from ssd_lightning.structures import Detections
+from ssd_lightning.training.gpus import check_gpus
 from ssd_lightning.training.hardware import best_accelerator, best_precision
 
 Runtime = Callable[[np.ndarray], Detections]
@@ -85,6 +85,8 @@ class Detector:
 
 
 def _device(name: str) -> torch.device:
+    if name.startswith("cuda") and (gpus := check_gpus()).problem and not gpus.usable:
+        raise UserError(f"{gpus.problem} To use the CPU, set device=cpu.")
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError):
@@ -92,18 +94,25 @@ def _device(name: str) -> torch.device:
 
 
 def _quickest(card: Checkpoint | Exported, nms: NMS, device: torch.device, half: bool) -> Runtime:
-    """On a CPU that is OpenVINO. A transformer in bfloat16 gains too little there to repay its export."""
+    """Returns the quickest runtime, which on a CPU is OpenVINO.
+
+    A user's own NMS runs only in torch, and a transformer in bfloat16 gains too little to repay its export.
+    """
     size = pair(card.config["data"]["size"])
     if isinstance(card, Exported):
+        from ssd_lightning.inference.compiled import Compiled
+
         return Compiled(card.runtime.model, nms, size, half)
     from ssd_lightning.inference.network import InTorch, Network
 
     network = Network(card)
-    if device.type == "cpu" and not (half and getattr(network.backbone.body, "transformer", False)):
-        from ssd_lightning.inference.export import to_onnx
+    gains_little = half and getattr(network.backbone.body, "transformer", False)
+    if device.type == "cpu" and is_standard(nms) and not gains_little:
+        from ssd_lightning.inference.compiled import Compiled
+        from ssd_lightning.inference.export import checked_graph
 
         try:
-            return Compiled(to_onnx(network, card, nms), nms, size, half)
+            return Compiled(checked_graph(network, nms).SerializeToString(), nms, size, half)
         except (UserError, RuntimeError) as error:
             warnings.warn(f"It runs in torch, which is slower. {error}", stacklevel=3)
     return InTorch(network, nms, device, half)

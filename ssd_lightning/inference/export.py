@@ -2,10 +2,8 @@
 
 import copy
 import io
-import json
 import warnings
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -16,10 +14,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ssd_lightning.errors import UserError, describe
-from ssd_lightning.inference.exported import METADATA, InRuntime, thresholds
+from ssd_lightning.inference.exported import InRuntime, nms_settings, thresholds
+from ssd_lightning.inference.metadata import keep_private_metadata, public_metadata
 from ssd_lightning.inference.network import Network
 from ssd_lightning.model import NMS, DefaultBoxes
-from ssd_lightning.runs.checkpoint import FORMAT, Card
+from ssd_lightning.runs.checkpoint import Card
 
 _OPSET, _TOLERANCE = 17, 2e-3
 
@@ -61,7 +60,17 @@ nms (float[1] nms_iou, float[1] nms_score, int64[1] nms_candidates, int64[1] nms
 
 
 def to_onnx(network: Network, card: Card, nms: NMS) -> bytes:
-    """It has given torch's results on a batch of another size than it was made with."""
+    """Returns the file to hand to others, and records on this machine what `ssd eval` needs beyond it."""
+    model = checked_graph(network, nms)
+    onnx.helper.set_model_props(model, public_metadata(card, nms_settings(nms)))
+    content = model.SerializeToString()
+    keep_private_metadata(content, card)
+    return content
+
+
+def checked_graph(network: Network, nms: NMS) -> onnx.ModelProto:
+    """Returns the detector's graph, once it has given torch's results at another batch size than it was traced at."""
+    nms_inputs = thresholds(nms)
     try:
         model = _traced(network)
     except Exception as error:
@@ -70,16 +79,12 @@ def to_onnx(network: Network, card: Card, nms: NMS) -> bytes:
     graph = model.graph
     graph.node.extend(tail.node)
     graph.input.extend(tail.input)
-    defaults = (onnx.numpy_helper.from_array(value, name) for name, value in thresholds(nms).items())
+    defaults = (onnx.numpy_helper.from_array(value, name) for name, value in nms_inputs.items())
     graph.initializer.extend([*tail.initializer, *defaults])
     graph.output.extend(tail.output)
     _compare(network, InRuntime(model.SerializeToString()), nms)
     del graph.output[:2]
-    config = card.for_evaluation() | {"trainer": {"precision": "32-true"}, "nms": card.config["nms"] | asdict(nms)}
-    described = {"format": FORMAT, "config": config, "categories": card.categories, "score": card.score}
-    described["held_out"] = card.held_out
-    onnx.helper.set_model_props(model, {"names": json.dumps(list(card.categories)), METADATA: json.dumps(described)})
-    return model.SerializeToString()
+    return model
 
 
 def _traced(network: Network) -> onnx.ModelProto:

@@ -1,0 +1,57 @@
+"""What an exported file says of itself, and what stays behind on the machine that exported it.
+
+An ONNX file is handed to others, so it holds only what is needed to run and score it. The training data's
+folders and the hashes of its images are kept in the user's cache folder under the file's hash.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from ssd_lightning.files import cache_folder, read_json, write_json
+from ssd_lightning.runs.checkpoint import FORMAT, Card
+
+METADATA = "ssd_lightning"
+# The input size, and the settings that select the same classes and validation images in another copy of the data.
+_PUBLIC_DATA_KEYS = (
+    *("_target_", "size", "train", "val", "test", "holdout", "seed"),
+    *("keep", "drop", "merge", "case_sensitive"),
+)
+
+
+def public_metadata(card: Card, nms_settings: dict[str, Any]) -> dict[str, str]:
+    """Returns the metadata that goes into the file."""
+    config: dict[str, Any] = {part: {} for part in card.for_evaluation()}
+    config["trainer"] = {"precision": "32-true"}
+    config["seed"] = card.config["seed"]
+    config["data"] = {key: value for key, value in card.config["data"].items() if key in _PUBLIC_DATA_KEYS}
+    config["nms"] = {"_target_": "ssd_lightning.model.NMS", **nms_settings}
+    description = {
+        "format": FORMAT,
+        "config": config,
+        "categories": card.categories,
+        "score": card.score,
+        "held_out": card.held_out,
+        "default_caps": card.default_caps,
+    }
+    return {"names": json.dumps(list(card.categories)), METADATA: json.dumps(description)}
+
+
+def keep_private_metadata(model: bytes, card: Card) -> None:
+    """Records on this machine which data the exported `model` was trained on."""
+    write_json(_record_of(model), {"data": card.for_evaluation()["data"], "trained_on": card.trained_on})
+
+
+def read_description(model: bytes, metadata: dict[str, str]) -> dict[str, Any]:
+    """Returns the file's format and its `Card`'s fields, with the private ones if this machine exported it."""
+    description = json.loads(metadata[METADATA])
+    if (record := _record_of(model)).exists():
+        private = read_json(record)
+        description["config"]["data"], description["trained_on"] = private["data"], private["trained_on"]
+    return description
+
+
+def _record_of(model: bytes) -> Path:
+    return cache_folder() / "exports" / f"{xxhash.xxh3_128_hexdigest(model)}.json"

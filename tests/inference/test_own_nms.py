@@ -1,0 +1,41 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from ssd_lightning import Detector, UserError
+from ssd_lightning.data.generated import generated_set
+from ssd_lightning.model import NMS
+from ssd_lightning.settings import component
+
+
+class OnlyTriangles(NMS):
+    def __call__(self, boxes, scores):
+        return super().__call__(boxes, scores * torch.tensor([0, 0, 1]))
+
+
+@component
+class OtherDefaults(NMS):
+    top: int = 2
+    unused: str = "a setting of its own"
+
+
+def test_a_detector_runs_the_users_own_nms(trained, recwarn):
+    photo = generated_set() / "JPEGImages" / "val-000.jpg"
+    assert len(set(Detector(trained / "onnx/detector.onnx", score=0.01)(photo).names)) > 1
+    assert set(Detector(trained, score=0.01, _target_=f"{__name__}.OnlyTriangles")(photo).names) == {"triangle"}
+    assert not [warning for warning in recwarn if "slower" in str(warning.message)]
+
+
+def test_an_nms_with_its_own_algorithm_is_neither_exported_nor_run_in_an_exported_file(ssd, trained):
+    own, file = f"{__name__}.OnlyTriangles", trained / "onnx/detector.onnx"
+    for command in (["export", f"checkpoint={trained}"], ["eval", f"checkpoint={file}"]):
+        assert "only the standard NMS" in ssd(*command, f"nms._target_={own}", f"out={command[0]}", status=2).err
+    assert not Path("export").exists()
+    with pytest.raises(UserError, match="only the standard NMS"):
+        Detector(file, _target_=own)
+
+
+def test_an_nms_that_only_adds_settings_is_exported(ssd, trained):
+    ssd("export", f"checkpoint={trained}", f"nms._target_={__name__}.OtherDefaults", "nms.top=2", "out=o")
+    assert Detector("o/detector.onnx").nms.top == 2
