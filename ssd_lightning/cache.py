@@ -1,7 +1,7 @@
-"""The feature cache on disk: a folder for each of a backbone's maps, with a file for each image.
+"""The feature cache on disk: a folder for each of a backbone's maps, with a few large files.
 
-A file appears whole or not at all and never changes, and a reader that misses one computes it. So processes share
-the cache without locks, and any of it may be deleted at any time.
+A file appears whole or not at all and never changes, and a reader that misses one computes its maps. So processes
+share the cache, and any of it may be deleted at any time.
 """
 
 import os
@@ -14,6 +14,7 @@ from typing import NamedTuple
 from ssd_lightning.files import cache_folder
 
 ABOUT = "about.txt"  # what a folder holds
+LOCK = ".lock"  # the suffix of the files by which processes divide the filling
 _LEFT_FREE = 2e9  # bytes of the disk, for checkpoints and everything else
 
 
@@ -44,20 +45,20 @@ def shelves() -> list[Shelf]:
                 with suppress(FileNotFoundError):
                     if file.name == ABOUT:
                         about = Path(file).read_text(encoding="utf-8")
-                    else:
+                    elif not file.name.endswith(LOCK):
                         entries.append(Entry(file.stat().st_mtime, file.path, file.stat().st_size))
         found.append(Shelf(folder, about, entries))
     return found
 
 
-def make_room(cap: float, wanted: dict[str, int]) -> bool:
-    """Removes the files that were used longest ago, until the `wanted` ones fit under the cap and on the disk.
+def make_room(cap: float, wanted: dict[str, int], more: int = 0) -> bool:
+    """Removes the files that were used longest ago, until the `wanted` ones and `more` bytes fit the cap and the disk.
 
-    `wanted` has their sizes, by path. If they cannot fit, it removes nothing and gives False.
+    `wanted` has their sizes, by path. If they cannot fit, it removes nothing and returns False.
     """
     held = sorted(entry for shelf in shelves() for entry in shelf.entries)
     others = [entry for entry in held if entry.path not in wanted]
-    room = min(cap, total(held) + shutil.disk_usage(feature_folder()).free - _LEFT_FREE) - sum(wanted.values())
+    room = min(cap, total(held) + shutil.disk_usage(feature_folder()).free - _LEFT_FREE) - sum(wanted.values()) - more
     if room < 0:
         return False
     excess = total(others) - room

@@ -13,7 +13,7 @@ def run(arguments: Sequence[str]) -> int:
     held = shelves()
     for _, about, entries in sorted((shelf for shelf in held if shelf.entries), key=lambda shelf: max(shelf.entries)):
         used = datetime.fromtimestamp(max(entries).used)
-        print(f"{gigabytes(total(entries)):>8}  {len(entries):>7,} images  last used {used:%Y-%m-%d %H:%M}  {about}")
+        print(f"{gigabytes(total(entries)):>8}  {len(entries):>4,} files  last used {used:%Y-%m-%d %H:%M}  {about}")
     size = gigabytes(sum(total(shelf.entries) for shelf in held))
     if "clear=true" in arguments:
         clear(held)

@@ -1,6 +1,7 @@
 """The LightningDataModule."""
 
 import inspect
+import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from ssd_lightning import limits
 from ssd_lightning.data.augment import Augment
+from ssd_lightning.data.cached_maps import CachedMaps
 from ssd_lightning.data.catalog import Catalog, Part, SplitNames
 from ssd_lightning.data.dataset import EpochSampler, EvaluationSet, TrainingSet
 from ssd_lightning.data.download import Archive
@@ -99,7 +101,8 @@ class DetectionDataModule(pl.LightningDataModule):
         self.cache_gb, self.validates_on = cache_gb, "val"
         self.listener: Listener = Terminal()
         self._first_epoch = 0
-        self._cache: FeatureCache | None = None
+        self._cache_files: dict[str, int] = {}
+        self._cached: dict[str, CachedMaps] = {}
 
     @cached_property
     def catalog(self) -> Catalog:
@@ -143,7 +146,10 @@ class DetectionDataModule(pl.LightningDataModule):
         """Loader processes for each device of this type."""
         if self.workers is not None:
             return self.workers
-        spare = suggested_max_num_workers(self.trainer.num_devices if self.trainer else 1)
+        if cores := os.environ.get("SSD_CORES"):  # a sweep's worker has only its share of the machine
+            spare = max(1, int(cores) - 1)
+        else:
+            spare = suggested_max_num_workers(self.trainer.num_devices if self.trainer else 1)
         return min(8, spare // 4 if device == "cpu" else spare)  # on a CPU the model needs the cores
 
     def state_dict(self) -> dict[str, Any]:
@@ -153,6 +159,11 @@ class DetectionDataModule(pl.LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._first_epoch = state_dict["next_epoch"]
+
+    def teardown(self, stage: str) -> None:
+        self._cache_files = {}
+        while self._cached:
+            self._cached.popitem()[1].leave_device()
 
     def _scored(self, split: str, stage: str) -> DataLoader[Any]:
         dataset = self.dataset(split)
@@ -166,13 +177,14 @@ class DetectionDataModule(pl.LightningDataModule):
             return
         limit, module = getattr(trainer, f"limit_{stage}_batches"), trainer.lightning_module
         if isinstance(limit, float) and limit == 1 and hasattr(module, "extractor") and (frozen := module.extractor()):
-            cache = FeatureCache(frozen, self.size, self.cache_gb * 1e9, self.listener)
-            if self._cache and self._cache.slots == cache.slots:
-                cache.wanted = self._cache.wanted  # so that this split does not push out the others
-            self._cache = cache
-            plain = EvaluationSet(dataset.records, dataset.records.classes, self.size)
-            loader = partial(_whole_batches, plain, num_workers=self.workers_for(self._device))
-            dataset.cached = cache.maps_of(split, dataset.paths(), loader)
+            threads = self.workers_for(self._device)
+            cache = FeatureCache(frozen, self.size, self.cache_gb * 1e9, self.listener, threads)
+            cache.in_use = self._cache_files
+            dataset.cached = cache.maps_of(split, dataset)
+            self._cache_files = cache.in_use
+            if dataset.cached and self._device == "cuda":
+                dataset.cached.move_to(trainer.strategy.root_device)
+                self._cached[stage] = dataset.cached
 
     @property
     def _device(self) -> str:
@@ -180,18 +192,30 @@ class DetectionDataModule(pl.LightningDataModule):
 
     def _loader(self, dataset: EvaluationSet, sampler: EpochSampler | None) -> DataLoader[Any]:
         trainer, workers = self.trainer, self.workers_for(self._device)
-        return _whole_batches(
+        if self.workers is None and dataset.cached and dataset.cached.on_device:
+            # Only labels are left to load, and in training to augment.
+            workers = min(workers, 4) if isinstance(dataset, TrainingSet) else 0
+        return _Loader(
             dataset,
             batch_size=max(1, self.batch_size // (trainer.world_size if trainer else 1)),
             sampler=sampler,
             num_workers=workers,
+            collate_fn=_as_it_is,
+            worker_init_fn=one_thread,
             persistent_workers=workers > 0,
             pin_memory=self._device == "cuda",
         )
 
 
+class _Loader(DataLoader[Any]):
+    """Its data set gives whole batches. It adds their feature maps, if those are on the device."""
+
+    dataset: EvaluationSet
+
+    def __iter__(self) -> Any:
+        batches, cached = super().__iter__(), self.dataset.cached
+        return map(cached.fill_in, batches) if cached and cached.on_device else batches
+
+
 def _as_it_is(batch: Any) -> Any:
     return batch
-
-
-_whole_batches = partial(DataLoader, collate_fn=_as_it_is, worker_init_fn=one_thread)

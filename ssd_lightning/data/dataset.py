@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,12 @@ from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler
 
 from ssd_lightning.data.augment import Augment, Pipeline
-from ssd_lightning.data.features import CachedMaps
+from ssd_lightning.data.cached_maps import CachedMaps
 from ssd_lightning.data.geometry import sample_view
 from ssd_lightning.data.images import read_image
 from ssd_lightning.data.records import Record, Records, pack
 from ssd_lightning.data.resize import resize
-from ssd_lightning.structures import Batch
+from ssd_lightning.structures import Batch, Targets
 
 
 class EvaluationSet(Dataset[Batch]):
@@ -37,12 +38,12 @@ class EvaluationSet(Dataset[Batch]):
 
     def __getitems__(self, indices: Sequence[Any]) -> Batch:
         targets = pack([self.records[index] for index in indices], indices, self.labels, torch.float32)
-        if self.cached and (maps := self.cached.batch(indices)):
+        if self.cached and (maps := self.cached.batch(indices)) is not None:
             return Batch(None, targets, maps)
-        return Batch(_stacked([resize(self.image(index), self.size) for index in indices]), targets)
+        return Batch(self.resized_images(indices), targets)
 
-    def paths(self) -> list[Path]:
-        return [Path(os.fsdecode(file)) for file in self.records.files]
+    def resized_images(self, indices: Sequence[int]) -> Tensor:
+        return _stacked([resize(self.image(index), self.size) for index in indices])
 
     def image(self, index: int) -> np.ndarray:
         return read_image(Path(os.fsdecode(self.records.files[index])))
@@ -72,7 +73,7 @@ class TrainingSet(EvaluationSet):
                 image, boxes, rows = self.pipeline(self.image(index), record.boxes, seed)
                 record = replace(record.only(rows), boxes=boxes, size=self.size[::-1])
                 images.append(image)
-            elif not maps:
+            elif maps is None:
                 images.append(resize(self.image(index), self.size))
             if self.augment.maps:
                 record, view = self._on_maps(record, np.random.default_rng((*seed, 1)))
@@ -80,7 +81,7 @@ class TrainingSet(EvaluationSet):
             records.append(record)
         targets = pack(records, indices, self.labels, torch.float32)
         warps = torch.from_numpy(np.stack(views)).float() if views else None
-        return Batch(None if maps else _stacked(images), targets, maps, warps)
+        return Batch(_stacked(images) if images else None, targets, maps, warps)
 
     def _on_maps(self, record: Record, rng: np.random.Generator) -> tuple[Record, np.ndarray]:
         size = np.array(record.size, dtype=float)
@@ -91,6 +92,19 @@ class TrainingSet(EvaluationSet):
 
 def _stacked(images: Sequence[np.ndarray]) -> Tensor:
     return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)
+
+
+def _as_arrays(targets: Targets) -> tuple[Any, ...]:
+    """torch sends each tensor of a loader's batch through a shared-memory file, which for small ones is far slower."""
+    arrays = {name: value.cpu().numpy() for name, value in vars(targets).items() if isinstance(value, Tensor)}
+    return _from_arrays, (arrays, targets.most)
+
+
+def _from_arrays(arrays: dict[str, np.ndarray], most: int) -> Targets:
+    return Targets(**{name: torch.from_numpy(array) for name, array in arrays.items()}, most=most)
+
+
+ForkingPickler.register(Targets, _as_arrays)
 
 
 class EpochSampler(DistributedSampler[tuple[int, int]]):

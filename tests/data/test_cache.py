@@ -1,12 +1,15 @@
 """The feature cache, through the command and through a user's own Trainer."""
 
+import math
 import os
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
 import pytorch_lightning as pl
+import torch
 from PIL import Image
 from torch import nn
 
@@ -36,12 +39,22 @@ def paint(path, seed):
 
 
 def files():
-    """Each cached file, with what changes if it is written again."""
-    return {path: path.stat().st_ino for path in cache.feature_folder().glob("*/[0-9a-f]*") if not path.suffix}
+    """Each shard, with what changes if it is written again."""
+    return {path: path.stat().st_ino for path in cache.feature_folder().glob("*/*.maps")}
 
 
 def size():
     return sum(path.stat().st_size for path in files())
+
+
+def cached_images():
+    """The most images that a folder holds, each counted as often as it is stored."""
+    counts = Counter()
+    for path in files():
+        shape, kind = (path.parent / "about.txt").read_text().split()[-2:]
+        each = math.prod(map(int, shape.split("x"))) * getattr(torch, kind).itemsize
+        counts[path.parent] += path.stat().st_size // each
+    return max(counts.values())
 
 
 @pytest.mark.parametrize(
@@ -56,7 +69,7 @@ def size():
 def test_cold_warm_and_no_cache_train_the_same_detector(ssd, settings):
     ssd("train", *FEW, *settings, "out=cold")
     filled = files()
-    assert len({path.name for path in filled}) == 12
+    assert cached_images() == 12
     assert "Caching" not in ssd("train", *FEW, *settings, "out=warm").out
     ssd("train", *FEW, *settings, "data.cache_gb=0", "out=none")
     assert files() == filled
@@ -68,7 +81,9 @@ def test_cold_warm_and_no_cache_train_the_same_detector(ssd, settings):
 def test_a_warm_cache_spares_the_backbone_and_the_images(ssd, monkeypatch):
     ssd("train", *FEW)
     seen, forward = [], Backbone.forward
-    monkeypatch.setattr(Backbone, "forward", lambda self, images: seen.append(len(images)) or forward(self, images))
+    monkeypatch.setattr(
+        Backbone, "forward", lambda self, images, *taps: seen.append(len(images)) or forward(self, images, *taps)
+    )
     ssd("train", *FEW, "anchors.k=1")
     assert set(seen) == {1}  # the made-up images that measure and identify it
 
@@ -85,7 +100,7 @@ def test_edited_labels_keep_it_and_a_changed_image_is_redone_alone(ssd):
     os.utime(image, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert "maps of 1 train images" in ssd("train", *WHOLE, "data.root=moved").out
     assert before.items() < files().items()
-    assert len({path.name for path in files()}) == 13
+    assert cached_images() == 13
 
 
 @pytest.mark.parametrize("change", ["seed=1", "data.size=96", "backbone.layers=[0,1]", "trainer.precision=bf16-mixed"])
@@ -105,7 +120,7 @@ def test_so_has_a_users_backbone_whose_option_is_not_in_its_weights():
             return [self.factor * nn.functional.avg_pool2d(images, 16)]
 
     data = DetectionDataModule("few", size=64)
-    for factor, count in ((1, 3), (2, 6), (1, 6)):
+    for factor, count in ((1, 1), (2, 2), (1, 2)):
         module = SSDModule(Backbone(Scaled(factor), 64, frozen=True), data.classes, Recipe(Anchors([4]), FusedHead(8)))
         quiet_trainer().validate(module, data, verbose=False)
         assert len(files()) == count
@@ -140,7 +155,7 @@ def test_a_set_too_large_trains_from_images_and_says_so(ssd):
         line for line in ssd("train", *FEW, f"data.cache_gb={cap / 1e9}", "out=o").out.splitlines() if "exceed" in line
     ]
     assert note.startswith("The maps of the 9 train images")
-    assert len({path.name for path in files()}) == 3
+    assert cached_images() == 3
     assert_same(weights("o"), weights("cached"))
     tight = f"data.cache_gb={1.6 * cap / 1e9}"  # room for the training images, and not for all
     ssd("train", *FEW, tight)
@@ -166,10 +181,13 @@ def test_a_full_disk_or_an_unwritable_cache_does_not_stop_training(ssd, monkeypa
     assert "cannot be written" in ssd("train", *FEW).out
 
 
-def test_a_file_that_was_cut_short_is_made_again(ssd):
+@pytest.mark.parametrize("damage", ["cut short", "overwritten", "emptied"])
+def test_a_damaged_file_is_made_again(ssd, damage):
     ssd("train", *FEW, "out=whole")
-    os.truncate(min(files()), 10)
-    assert "maps of 1 " in ssd("train", *FEW, "out=o").out
+    largest = max(files(), key=lambda path: path.stat().st_size)
+    content = largest.read_bytes()
+    largest.write_bytes({"cut short": content[:-10], "overwritten": bytes(99) + content[99:], "emptied": b""}[damage])
+    assert "maps of 9 train" in ssd("train", *FEW, "out=o").out
     assert_same(weights("o"), weights("whole"))
 
 
@@ -191,10 +209,10 @@ def test_a_killed_filling_is_resumed_and_two_commands_share_one(ssd):
     wait_until(files)
     killed.kill()
     killed.wait()
-    kept = files()
+    kept = cached_images()
     commands = [Command("train", *slow, f"out={out}") for out in "ab"]
     assert [command.wait() for command in commands] == [0, 0]
-    assert len({path.name for path in files()}) == 192 + 64 > len({path.name for path in kept})
+    assert cached_images() == 192 + 64 > kept
     ssd("train", *slow, "data.cache_gb=0", "out=none")
     for out in "ab":
         assert_same(weights(out), weights("none"))
@@ -204,7 +222,7 @@ def test_one_command_lists_and_clears_it(ssd):
     assert ssd("cache").out.startswith("0.0 MB in ")
     ssd("train", *FEW, "backbone.name=test_vit", "trainer.precision=32-true")
     [line, _] = ssd("cache").out.splitlines()
-    assert line.split()[:4] == [f"{12 * 4 * 4 * 128 * 4 / 1e6:.1f}", "MB", "12", "images"]
+    assert line.split()[:4] == [f"{12 * 4 * 4 * 128 * 4 / 1e6:.1f}", "MB", "2", "files"]
     assert line.endswith("test_vit at 64x64: 4x4x128 float32")
     assert "clear=true" in ssd("cache", "clear", status=2).err
     assert files()
