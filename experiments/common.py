@@ -16,6 +16,7 @@ from hydra import compose, initialize_config_module
 from omegaconf import OmegaConf
 
 from ssd_lightning.runs.provenance import environment
+from ssd_lightning.training.hardware import best_accelerator
 
 
 class Cost(NamedTuple):
@@ -61,7 +62,7 @@ def rows(path):
 
 
 def print_head(*columns):
-    machine = environment()
+    machine = environment(best_accelerator())
     print(f"{machine['cpu']}, {machine['threads']} threads, GPUs: {machine['gpus']}, torch {torch.__version__}\n")
     print_row(*columns)
     print_row(*["---"] * len(columns))

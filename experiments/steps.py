@@ -65,9 +65,6 @@ def _our_rate(root, name):
             images.append(len(batch.targets))
             if trainer.global_step in (warm, warm + counted):
                 marks.append(_now())
-            if DEVICE.type == "cuda":  # from here to the end of the next step, waiting for the device is an error
-                watched = warm <= trainer.global_step < warm + counted - 1 and index < trainer.num_training_batches - 2
-                torch.cuda.set_sync_debug_mode("error" if watched else "default")
 
     config = composed(f"experiment={name}", "backbone.pretrained=false", *SAME_NETWORK[name])
     config["data"]["root"] = root

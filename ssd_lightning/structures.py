@@ -2,18 +2,22 @@
 
 Shapes, here and everywhere: `B` images, `A` default boxes, `C` classes, `G` objects and `D` detections.
 The objects of a batch are packed, image after image, and not padded: one crowded image would make every
-other image pay for its padding.
+other image pay for its padding. Where a GPU needs fixed shapes, rows with the label `PADDING` are added at the end.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ssd_lightning.errors import UserError, suggest
+
+PADDING = -1  # the label of a row that is no object, or no detection
+_OF_OBJECTS = ("boxes", "labels", "image", "difficult", "crowd", "area")
 
 
 @dataclass
@@ -49,8 +53,26 @@ class Targets:
 
     def only(self, rows: Tensor) -> "Targets":
         """The same images with some of their objects."""
-        names = ("boxes", "labels", "image", "difficult", "crowd", "area")
-        return replace(self, **{name: getattr(self, name)[rows] for name in names})
+        return replace(self, **{name: getattr(self, name)[rows] for name in _OF_OBJECTS})
+
+    def padded(self) -> "Targets":
+        """With padding rows at the end, so that batches have few different shapes.
+
+        `most` becomes a power of two, and there are rows for every second image to have that many objects.
+        """
+        crowded_images = -(-len(self) // 2)
+        most = 1 << (max(8, self.most, -(-len(self.labels) // crowded_images)) - 1).bit_length()
+        fills = {"labels": PADDING, "image": len(self) - 1}
+        columns: dict[str, Any] = {}
+        for name in _OF_OBJECTS:
+            column = getattr(self, name)
+            padding = [0, 0] * (column.ndim - 1) + [0, most * crowded_images - len(column)]
+            columns[name] = torch.constant_pad_nd(column, padding, fills.get(name, 0))
+        return replace(self, **columns, most=most)
+
+    def with_ignored_as_padding(self) -> "Targets":
+        """What `learnable` gives, in the same shapes: difficult objects and crowd regions become padding rows."""
+        return replace(self, labels=self.labels.masked_fill(self.difficult | self.crowd, PADDING))
 
 
 @dataclass
@@ -69,7 +91,11 @@ class Detections:
         return len(self.scores)
 
     def __getitem__(self, rows: Tensor | np.ndarray | slice) -> "Detections":
-        columns: dict[str, Any] = {name: value[rows] for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return self.with_columns(lambda column: column[rows])
+
+    def with_columns(self, change: Callable[[Tensor], Tensor]) -> "Detections":
+        """With each of its tensors changed in the same way."""
+        columns: dict[str, Any] = {name: change(each) for name, each in vars(self).items() if isinstance(each, Tensor)}
         return replace(self, **columns)
 
     @property
@@ -86,11 +112,15 @@ class Detections:
         named = torch.tensor([wanted is None or name in wanted for name in self.names], dtype=torch.bool)
         return self[(self.scores >= score) & named.to(self.scores.device)]
 
+    def without_padding(self) -> "Detections":
+        return self[(self.labels != PADDING).nonzero()[:, 0]]
+
     def scaled(self, sizes: Tensor) -> "Detections":
         """From fractions of the image to pixels, given each image's width and height, [B, 2]."""
         return replace(self, boxes=self.boxes * sizes.repeat(1, 2)[self.image])
 
 
+Packed = TypeVar("Packed", Targets, Detections)
 Maps = dict[int, Tensor]  # some of a backbone's maps, by their place among all; each [B, channels, rows, columns]
 
 
@@ -101,3 +131,14 @@ class Batch(NamedTuple):
     targets: Targets
     maps: Maps | None = None
     views: Tensor | None = None  # [B, 2, 3], how to warp the maps so that they fit the targets
+
+
+def joined(batches: Sequence[Packed], image_counts: Sequence[int]) -> Packed:
+    """The targets or detections of several batches as those of one. `image_counts` has each batch's B."""
+    starts = accumulate(image_counts, initial=0)
+    batches = [replace(batch, image=batch.image + start) for batch, start in zip(batches, starts, strict=False)]
+    names = [name for name, value in vars(batches[0]).items() if isinstance(value, Tensor)]
+    columns: dict[str, Any] = {name: torch.cat([getattr(batch, name) for batch in batches]) for name in names}
+    if counts := [batch.most for batch in batches if isinstance(batch, Targets)]:
+        columns["most"] = max(counts)
+    return replace(batches[0], **columns)

@@ -145,6 +145,7 @@ class DefaultBoxes(nn.Module):
         # Held as integers, which `module.half()` and its like leave alone.
         self.register_buffer("bits", torch.cat([boxes, cell], dim=1).view(torch.int32), persistent=False)
         self.register_buffer("usable", usable, persistent=False)
+        self.key = f"{spec!r} {hash(boxes.numpy().tobytes())}"  # equal for equal default boxes
 
     def __len__(self) -> int:
         return len(self.usable)

@@ -1,23 +1,77 @@
-"""The greedy step of NMS. OpenVINO's kernel is vectorised and stops early: torchvision's takes five times as long."""
+"""The greedy step of NMS, by the quickest kernel for each device."""
 
 import importlib
 import sys
+import warnings
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
+
+from ssd_lightning.errors import describe
 
 
-def greedy(boxes: np.ndarray, scores: np.ndarray, iou: float, top: int) -> np.ndarray:
-    """Which of each image's boxes [B, N, 4] survive, as rows of (image, place). Scores [B, N] of 0 do not enter."""
+def greedy(boxes: Tensor, scores: Tensor, iou: float, top: int) -> Tensor:
+    """[B, top], the places of each image's surviving boxes, best first and padded with -1.
+
+    Args:
+        boxes: [B, N, 4], float32.
+        scores: [B, N], descending. Boxes with a score of 0 do not enter.
+    """
+    return _with_openvino(boxes, scores, iou, top) if boxes.is_cpu else _on_a_gpu(boxes, scores, iou, top)
+
+
+def _with_openvino(boxes: Tensor, scores: Tensor, iou: float, top: int) -> Tensor:
+    """Its kernel is vectorised and stops early: torchvision's takes five times as long."""
     beyond = np.nextafter(np.float32(iou), np.float32(2))  # the kernel suppresses at its threshold too
-    settings = np.array([min(top, scores.shape[1])], np.int32), np.array([beyond])
-    found = _kernel().create_infer_request().infer([boxes, scores[:, None], *settings], share_inputs=True)[0]
-    return found[found[:, 0] >= 0][:, [0, 2]]
+    inputs = [boxes.numpy(), scores.numpy()[:, None], np.array([top], np.int32), np.array([beyond])]
+    found = _openvino_kernel().create_infer_request().infer(inputs, share_inputs=True)[0]
+    image, _, place = found[found[:, 0] >= 0].T
+    kept = np.full((len(boxes), top), -1)
+    kept[image, np.arange(len(image)) - np.searchsorted(image, image)] = place
+    return torch.from_numpy(kept)
+
+
+@torch.library.custom_op("ssd_lightning::greedy", mutates_args=())
+def _on_a_gpu(boxes: Tensor, scores: Tensor, iou: float, top: int) -> Tensor:
+    kernel = _cuda_kernel(boxes.device) if boxes.is_cuda else with_torchvision
+    return kernel(boxes, scores, iou, top)
+
+
+@_on_a_gpu.register_fake
+def _(boxes: Tensor, scores: Tensor, iou: float, top: int) -> Tensor:
+    return boxes.new_empty(len(boxes), top, dtype=torch.long)
+
+
+def with_torchvision(boxes: Tensor, scores: Tensor, iou: float, top: int) -> Tensor:
+    """It runs on any GPU, and waits for it once for each image."""
+    from torchvision.ops import nms
+
+    kept = boxes.new_full((len(boxes), top), -1, dtype=torch.long)
+    for image, entering in enumerate((scores > 0).sum(dim=1).tolist()):
+        survivors = nms(boxes[image, :entering], scores[image, :entering], iou)[:top]
+        kept[image, : len(survivors)] = survivors
+    return kept
 
 
 @cache
-def _kernel() -> Any:
+def _cuda_kernel(device: torch.device) -> Callable[[Tensor, Tensor, float, int], Tensor]:
+    """Ours, where Triton can compile it. That takes a C compiler and Python's headers, which many images lack."""
+    try:
+        from ssd_lightning.model.greedy_triton import with_triton
+
+        with_triton(torch.zeros(1, 1, 4, device=device), torch.zeros(1, 1, device=device), 0.5, 1)
+    except Exception as error:  # Triton's errors share no other base
+        warnings.warn(f"NMS is slower, because Triton cannot compile here ({describe(error)[:200]}).", stacklevel=1)
+        return with_torchvision
+    return with_triton
+
+
+@cache
+def _openvino_kernel() -> Any:
     library = openvino()
     ops = importlib.import_module("openvino.opset13")
     shapes = ([-1, -1, 4], np.float32), ([-1, 1, -1], np.float32), ([1], np.int32), ([1], np.float32)

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from ssd_lightning.model.anchors import Anchors, DefaultBoxes
+from ssd_lightning.model.cached import cached_property
 from ssd_lightning.model.coder import Coder
 from ssd_lightning.model.pyramid import HeadDesign, MapShape, Pyramid
 from ssd_lightning.structures import Maps

@@ -11,12 +11,12 @@ from torch import Tensor
 from ssd_lightning.model.greedy import greedy
 from ssd_lightning.model.head import Predictions
 from ssd_lightning.settings import Count, Fraction, component
-from ssd_lightning.structures import Detections
+from ssd_lightning.structures import PADDING, Detections
 
 
 @component
 class NMS:
-    """Turns scored boxes into detections.
+    """Turns scored boxes into detections. A subclass changes how, on every device, by overriding `__call__`.
 
     Attributes:
         iou: A box is dropped if it overlaps a better one of its class by more than this.
@@ -33,17 +33,31 @@ class NMS:
     @torch.no_grad()
     def __call__(self, boxes: Tensor, scores: Tensor) -> Detections:
         """Detections, best first in each image, from boxes [B, A, 4] in fractions of it and scores [B, A, C]."""
+        return self.padded(boxes, scores).without_padding()
+
+    @torch.no_grad()
+    def padded(self, boxes: Tensor, scores: Tensor) -> Detections:
+        """The same with padding rows, up to `top` for each image. On CUDA nothing in it waits for the device."""
         classes, scores = scores.shape[2], scores.float().flatten(1).nan_to_num(0)
-        scores, pairs = scores.topk(min(self.candidates, int((scores > self.score).sum(dim=1).max())), dim=1)
+        passing = int((scores > self.score).sum(dim=1).max()) if scores.is_cpu else scores.shape[1]
+        # Equal scores are common in bfloat16. On every device the earlier pair goes first.
+        pairs = scores.topk(min(self.candidates, passing), dim=1, sorted=False).indices.sort(dim=1).values
+        scores, order = scores.gather(1, pairs).sort(dim=1, descending=True, stable=True)
+        pairs = pairs.gather(1, order)
         anchor = pairs // classes
         boxes = boxes.float().gather(1, anchor[..., None].expand(-1, -1, 4))
         return self._suppress(boxes, scores.where(scores > self.score, 0), pairs % classes, anchor)
 
+    @property
+    def is_standard(self) -> bool:
+        """Whether it is this class's algorithm, so that a quicker way to the same result may take its place."""
+        return type(self).__call__ is NMS.__call__
+
     @torch.no_grad()
     def detect(self, predictions: Predictions) -> Detections:
-        """The same from a head's outputs. A CPU decodes only the few boxes that may pass `score`."""
+        """What calling it gives for a head's outputs. A CPU decodes only the few boxes that may pass `score`."""
         logits, background = predictions.logits, predictions.background
-        if not logits.is_cpu:
+        if not (logits.is_cpu and self.is_standard):
             return self(predictions.boxes, predictions.scores)
         # A score is at most the exponential of its logit, less the background's if there is one.
         least = (logits[..., :1] if background else 0) + math.log(max(self.score, 1e-45)) - 1e-3
@@ -52,9 +66,8 @@ class NMS:
         scores, classes = likely.scores.flatten(), likely.scores.shape[1]
         pairs, entering = self._candidates(scores.numpy(), np.bincount(image, minlength=len(logits)) * classes)
         rows = pairs // classes
-        return self._suppress(
-            F.embedding(rows, likely.boxes), scores[pairs].where(entering, 0), pairs % classes, anchor[rows]
-        )
+        boxes, scores = F.embedding(rows, likely.boxes), scores[pairs].where(entering, 0)
+        return self._suppress(boxes, scores, pairs % classes, anchor[rows]).without_padding()
 
     def _candidates(self, scores: np.ndarray, counts: np.ndarray) -> tuple[Tensor, Tensor]:
         """Of packed scores, so many `counts` for each image: the candidates' places [B, N], and which are real."""
@@ -73,9 +86,12 @@ class NMS:
         return torch.from_numpy(padded), torch.from_numpy(entering)
 
     def _suppress(self, boxes: Tensor, scores: Tensor, labels: Tensor, anchor: Tensor) -> Detections:
-        """Each image's candidates, [B, N], padded with scores of 0."""
+        """Padded detections from each image's candidates, [B, N], best first and padded with scores of 0."""
         boxes = boxes.clamp(0, 1)
         apart = boxes + 2.0 * labels[..., None]  # boxes of different classes never touch
-        kept = greedy(apart.cpu().numpy(), scores.cpu().numpy(), self.iou, self.top)
-        rows = image, _ = torch.from_numpy(kept).to(boxes.device).long().unbind(1)
-        return Detections(boxes[rows], scores[rows], labels[rows], image, anchor=anchor[rows])
+        kept = greedy(apart, scores, self.iou, min(self.top, scores.shape[1]))
+        image = torch.arange(len(kept), device=kept.device)[:, None].expand_as(kept).flatten()
+        kept = kept.flatten()
+        rows = image, kept
+        labels = labels[rows].masked_fill(kept < 0, PADDING)
+        return Detections(boxes[rows], scores[rows], labels, image, anchor=anchor[rows])

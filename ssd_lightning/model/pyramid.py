@@ -5,9 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor, nn
 
+from ssd_lightning.model.precision import full_precision
 from ssd_lightning.structures import Maps
 
 Cells = tuple[int, int]
@@ -83,14 +84,39 @@ class Pyramid(nn.Module):
 
 
 class Resize(nn.Module):
+    """Adaptive average pooling to fewer cells, or bilinear interpolation to more.
+
+    Both are products with a matrix for each axis. torch's own kernels have gradients that differ from run to run on
+    CUDA, and its pooling fails on Apple's GPUs and in ONNX unless the sizes divide.
+    """
+
     def __init__(self, cells: Cells) -> None:
         super().__init__()
         self.cells = cells
 
     def forward(self, map_: Tensor) -> Tensor:
-        if map_.shape[2] >= self.cells[0] and map_.shape[3] >= self.cells[1]:
-            return F.adaptive_avg_pool2d(map_, self.cells)
-        return F.interpolate(map_, self.cells, mode="bilinear")
+        source = [int(side) for side in map_.shape[2:]]
+        weights = _pooling if source[0] >= self.cells[0] and source[1] >= self.cells[1] else _interpolation
+        precise = torch.promote_types(map_.dtype, torch.float32)
+        down, across = (
+            weights(torch.arange(new, device=map_.device)[:, None], torch.arange(old, device=map_.device), new, old)
+            for old, new in zip(source, self.cells, strict=True)
+        )
+        with full_precision(map_):
+            resized = across.to(precise) @ map_.permute(0, 2, 3, 1).to(precise)  # [B, rows, new columns, channels]
+            resized = down.to(precise) @ resized.flatten(2)
+        return resized.reshape(-1, *self.cells, int(map_.shape[1])).permute(0, 3, 1, 2).to(map_.dtype)
+
+
+def _pooling(cell: Tensor, source_cell: Tensor, cells: int, source_cells: int) -> Tensor:
+    """A cell is the mean of the source's cells that it overlaps."""
+    overlaps = (cell * source_cells < (source_cell + 1) * cells) & (source_cell * cells < (cell + 1) * source_cells)
+    return overlaps.float() / overlaps.float().sum(dim=1, keepdim=True)
+
+
+def _interpolation(cell: Tensor, source_cell: Tensor, cells: int, source_cells: int) -> Tensor:
+    centre = ((cell.float() + 0.5) * (source_cells / cells) - 0.5).clamp(0, source_cells - 1)
+    return (1 - (centre - source_cell.float()).abs()).clamp(min=0)
 
 
 def approach(source: Cells, cells: Cells) -> tuple[nn.Module, int]:

@@ -1,6 +1,6 @@
 """An exponential moving average of weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -16,14 +16,21 @@ class EMA(nn.Module):
             self.register_buffer(str(number), weight.detach().clone())
 
     @torch.no_grad()
-    def update(self, weights: list[Tensor], step: int) -> None:
-        # A short memory at first, so that the initial weights are soon forgotten.
-        decay = min(self.decay, step / (step + 9))
-        torch._foreach_lerp_(list(self.buffers()), weights, 1 - decay)
-
-    @torch.no_grad()
     def swap(self, weights: Sequence[Tensor]) -> None:
         for average, weight in zip(self.buffers(), weights, strict=True):
             held = weight.clone()
             weight.copy_(average)
             average.copy_(held)
+
+
+@torch.no_grad()
+def update_averages(averaged: Iterable[tuple[EMA, list[Tensor]]], step: int) -> None:
+    """Moves each average towards its weights, in one call for all that have the same decay."""
+    by_decay: dict[float, tuple[list[Tensor], list[Tensor]]] = {}
+    for ema, weights in averaged:
+        # A short memory at first, so that the initial weights are soon forgotten.
+        all_averages, all_weights = by_decay.setdefault(min(ema.decay, step / (step + 9)), ([], []))
+        all_averages += ema.buffers()
+        all_weights += weights
+    for decay, (averages, weights) in by_decay.items():
+        torch._foreach_lerp_(averages, weights, 1 - decay)

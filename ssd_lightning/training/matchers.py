@@ -8,11 +8,11 @@ from ssd_lightning.boxes import centres, iou
 from ssd_lightning.errors import UserError
 from ssd_lightning.model import DefaultBoxes, Predictions
 from ssd_lightning.settings import Count, Fraction, NonNegative, component
-from ssd_lightning.structures import Targets
-from ssd_lightning.training.match import Match, strongest_claims
+from ssd_lightning.structures import PADDING, Targets
+from ssd_lightning.training.match import Match, computed_once, strongest_claims
 
-_FINENESS, _PLACES = 2**40, 2**20  # an IoU and a default box's number, packed into one integer
-_NEVER = -_FINENESS * _PLACES // 2  # an object likes a box that it may not have less than this
+_FINENESS = 2**40  # match qualities that differ by less than one over this are tied
+_PLACES = 2**20  # more than there can be default boxes
 _BLOCK = 64
 
 
@@ -37,25 +37,11 @@ class SSDMatcher:
             )
 
     def __call__(self, anchors: DefaultBoxes, targets: Targets, predictions: Predictions | None = None) -> Match:
-        objects, choices = len(targets.labels), min(targets.most, len(anchors)) if self.second_choice else 1
-        # A spare last object and a spare last box, which it and those who get none wish for.
-        wishes = targets.labels.new_full((objects + 1, choices + 1), len(anchors), dtype=torch.int32)
-        liking = targets.labels.new_empty(objects)
-
-        def claim(rows: slice) -> Tensor:
-            overlap = iou(targets.boxes[rows, None], anchors.boxes)
-            ranks, best = _wishes(targets.boxes[rows], overlap, anchors, choices)
-            wishes[rows, :choices], liking[rows] = best.where(ranks > _NEVER, len(anchors)), ranks[:, 0]
-            return overlap
-
-        overlap, index = strongest_claims(claim, anchors, targets)
-        match = Match(targets, index.where(overlap > self.threshold, -1))
-        match.ignored = None if self.ignore_above is None else overlap > self.ignore_above
-        if objects:
-            forced = _one_to_one(liking, wishes, targets, len(anchors))
-            match.forced = (forced >= 0) & (forced != match.index)
-            match.index = forced.where(match.forced, match.index)
-        return match
+        overlap, index, forced = computed_once(_overlaps_and_forced, anchors, targets, self.second_choice)
+        index = index.where(overlap > self.threshold, -1)
+        only_forced = (forced >= 0) & (forced != index)
+        ignored = None if self.ignore_above is None else overlap > self.ignore_above
+        return Match(targets, forced.where(only_forced, index), ignored, forced=only_forced)
 
 
 @component
@@ -69,23 +55,8 @@ class ATSSMatcher:
     cells: Count = 9
 
     def __call__(self, anchors: DefaultBoxes, targets: Targets, predictions: Predictions | None = None) -> Match:
-        left_out = anchors.usable.new_zeros(len(targets.labels) + 1)
-
-        def claim(rows: slice) -> Tensor:
-            boxes = targets.boxes[rows]
-            overlap, near = iou(boxes[:, None], anchors.boxes), []
-            for grid, k in zip(_distance(boxes, anchors).split(anchors.spec.counts, 1), anchors.spec.ks, strict=True):
-                near.append(_top(-grid[:, k // 2 :: k], self.cells).repeat_interleave(k, dim=1))
-            candidate = torch.cat(near, dim=1) & anchors.usable
-            count = candidate.sum(dim=1, keepdim=True)
-            mean = (overlap * candidate).sum(dim=1, keepdim=True) / count
-            variance = ((overlap - mean) * candidate).square().sum(dim=1, keepdim=True) / (count - 1).clamp(min=1)
-            chosen = candidate & (overlap >= mean + variance.sqrt()) & _inside(boxes, anchors)
-            left_out[rows] = ~chosen.any(dim=1)
-            return overlap.where(_or_best(chosen, boxes, anchors, overlap), -1)
-
-        _, index = strongest_claims(claim, anchors, targets)
-        return Match(targets, index, forced=left_out[index])
+        index, forced = computed_once(_adaptive_samples, anchors, targets, self.cells)
+        return Match(targets, index.clone(), forced=forced.clone())
 
 
 @component
@@ -124,48 +95,102 @@ class TaskAlignedMatcher:
         return score**self.alpha * overlap**self.beta
 
 
-def _one_to_one(liking: Tensor, wishes: Tensor, targets: Targets, boxes: int) -> Tensor:
-    """[B, A], the object that each box is forced on. In order of their best IoU, objects take their best free box.
+def _overlaps_and_forced(anchors: DefaultBoxes, targets: Targets, second_choice: bool) -> tuple[Tensor, ...]:
+    """The part of the paper's matching that needs no threshold.
 
-    `wishes` are each object's best boxes, and `liking` rates its first. Turn n serves the nth object of every image.
+    Returns:
+        For each default box, [B, A] each: its best IoU, the object that has it, and the object that it is forced on.
     """
-    objects, device = len(liking), wishes.device
-    order = liking.argsort(descending=True, stable=True)
-    order = order[targets.image[order].argsort(stable=True)]
-    turn = torch.arange(objects, device=device) - torch.searchsorted(targets.image, targets.image)
-    # The spare object fills the turns of emptier images.
-    queue = torch.full((targets.most, len(targets)), objects, device=device).index_put_((turn, targets.image), order)
-    forced = torch.full((len(targets), boxes + 1), -1, device=device)
-    for served, rows in enumerate(queue):
-        wished = wishes[rows, : served + 1].long()
-        free, first = (forced.gather(1, wished) < 0).max(dim=1, keepdim=True)
-        forced.scatter_(1, wished.gather(1, first).where(free, boxes), rows[:, None])
-    return forced[:, :boxes]
+    objects, choices = len(targets.labels), min(targets.most, len(anchors)) if second_choice else 1
+    best_boxes = targets.labels.new_full((objects + 1, choices), -1, dtype=torch.int32)  # the last row is a dummy
+    best_quality = anchors.boxes.new_empty(objects)
+
+    def claim(rows: slice) -> Tensor:
+        overlap = iou(targets.boxes[rows, None], anchors.boxes)
+        quality, best = _best_default_boxes(targets.boxes[rows], overlap, anchors, choices)
+        best_boxes[rows], best_quality[rows] = best.where(quality > -_FINENESS / 2, -1), quality[:, 0]
+        return overlap
+
+    overlap, index = strongest_claims(claim, anchors, targets)
+    return overlap, index, _one_to_one(best_quality, best_boxes, targets, len(anchors)) if objects else index
 
 
-def _wishes(boxes: Tensor, overlap: Tensor, anchors: DefaultBoxes, count: int) -> tuple[Tensor, Tensor]:
-    """Each object's best default boxes and how much it likes them, both [rows, count]: by IoU, then by nearness.
+def _one_to_one(best_quality: Tensor, best_boxes: Tensor, targets: Targets, boxes: int) -> Tensor:
+    """[B, A], the object that each box is forced on, or -1. Best fit first, objects take their best free box.
+
+    Args:
+        best_quality: [G], how well each object fits its best default box.
+        best_boxes: [G + 1, choices], each object's best default boxes, with -1 for none.
+    """
+    objects, turns, device = len(best_quality), targets.most, best_boxes.device
+    # Turn n serves the nth object of every image. Padding rows go to a dummy image, which is dropped.
+    order = best_quality.argsort(descending=True, stable=True)
+    image, by_image = targets.image.masked_fill(targets.labels == PADDING, len(targets))[order].sort(stable=True)
+    turn = (torch.arange(objects, device=device) - torch.searchsorted(image, image)).clamp(max=turns - 1)
+    queue = torch.full((turns, len(targets) + 1), objects, device=device)  # the dummy object fills the empty turns
+    queue = queue.index_put_((turn, image), order[by_image])[:, :-1]
+    # Each turn has a dummy box of its own, which an object takes if it has no free one.
+    dummy_boxes = torch.arange(boxes, boxes + turns, device=device, dtype=best_boxes.dtype).view(-1, 1, 1)
+    candidates = F.pad(best_boxes, (0, 1), value=-1)[queue]
+    candidates = candidates.where(candidates >= 0, dummy_boxes).long()
+    owner = torch.full((len(targets), boxes + turns), -1, device=device)
+    for served in range(turns):
+        choices = candidates[served, :, : served + 1]  # earlier turns have taken at most `served` boxes
+        first_free = owner.gather(1, choices).argmin(dim=1, keepdim=True)
+        owner.scatter_(1, choices.gather(1, first_free), queue[served, :, None])
+    return owner[:, :boxes]
+
+
+def _adaptive_samples(anchors: DefaultBoxes, targets: Targets, cells: int) -> tuple[Tensor, Tensor]:
+    """ATSS's object for each default box, and whether it is one only so that the object has a box: [B, A] each."""
+    left_out = anchors.usable.new_zeros(len(targets.labels) + 1)
+
+    def claim(rows: slice) -> Tensor:
+        boxes = targets.boxes[rows]
+        overlap, near = iou(boxes[:, None], anchors.boxes), []
+        for grid, k in zip(_distance(boxes, anchors).split(anchors.spec.counts, 1), anchors.spec.ks, strict=True):
+            near.append(_top(-grid[:, k // 2 :: k], cells).repeat_interleave(k, dim=1))
+        candidate = torch.cat(near, dim=1) & anchors.usable
+        count = candidate.sum(dim=1, keepdim=True)
+        mean = (overlap * candidate).sum(dim=1, keepdim=True) / count
+        variance = ((overlap - mean) * candidate).square().sum(dim=1, keepdim=True) / (count - 1).clamp(min=1)
+        chosen = candidate & (overlap >= mean + variance.sqrt()) & _inside(boxes, anchors)
+        left_out[rows] = ~chosen.any(dim=1)
+        return overlap.where(_or_best(chosen, boxes, anchors, overlap), -1)
+
+    _, index = strongest_claims(claim, anchors, targets)
+    return index, left_out[index]
+
+
+def _best_default_boxes(boxes: Tensor, overlap: Tensor, anchors: DefaultBoxes, count: int) -> tuple[Tensor, Tensor]:
+    """Each object's best default boxes, by IoU and then by nearness: their qualities and numbers, [rows, count] each.
 
     Ties are common: all the boxes of one area inside a large object, or around a small one. An arbitrary
     choice among them is one that the head cannot learn, and one that would change with the batch.
     """
-    fit = anchors.masked(_distance(boxes, anchors).mul_(-1e-4).add_(overlap), -1)
+    quality = anchors.masked(_distance(boxes, anchors).mul_(-1e-4).add_(overlap), -1)
     # The best boxes lie in the blocks whose own best are best, which are far fewer to sort.
-    blocks = F.pad(fit, (0, -len(anchors) % _BLOCK), value=-1).unflatten(1, (-1, _BLOCK))
-    _, chosen = _best(blocks.amax(dim=2), torch.arange(blocks.shape[1], device=fit.device), count)
-    places = chosen[..., None] * _BLOCK + torch.arange(_BLOCK, device=fit.device)
-    return _best(blocks.flatten(1).gather(1, places.flatten(1)), places.flatten(1), count)
+    blocks = F.pad(quality, (0, -len(anchors) % _BLOCK), value=-1).unflatten(1, (-1, _BLOCK))
+    chosen = _largest(blocks.amax(dim=2), count)[1].sort(dim=1).values
+    places = (chosen[..., None] * _BLOCK + torch.arange(_BLOCK, device=quality.device)).flatten(1)
+    best, among_places = _largest(blocks.flatten(1).gather(1, places), count)
+    return best, places.gather(1, among_places)
 
 
-def _best(values: Tensor, places: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Each row's largest values, as whole numbers in which the earlier place breaks a tie, and their places."""
-    ranks = ((values * _FINENESS).long() * _PLACES - places).topk(min(count, values.shape[1])).values
-    return ranks, -ranks % _PLACES
+def _largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Each row's largest values, in units of 1 / `_FINENESS`, and their columns. The earlier column wins a tie."""
+    values, count = (values * _FINENESS).trunc_(), min(count, values.shape[1])
+    if values.is_cpu:  # several times as fast as a sort there. Apple's GPUs would cut these keys to 32 bits
+        columns = (values.long() * _PLACES - torch.arange(values.shape[1])).topk(count).indices
+        return values.gather(1, columns), columns
+    ranked = values.sort(dim=1, descending=True, stable=True)
+    return ranked.values[:, :count], ranked.indices[:, :count]
 
 
 def _or_best(chosen: Tensor, boxes: Tensor, anchors: DefaultBoxes, overlap: Tensor | None = None) -> Tensor:
     """On a coarse grid a small object may hold no centre. It gets its best default box, so that it is learnt."""
-    _, best = _wishes(boxes, iou(boxes[:, None], anchors.boxes) if overlap is None else overlap, anchors, 1)
+    overlap = iou(boxes[:, None], anchors.boxes) if overlap is None else overlap
+    _, best = _best_default_boxes(boxes, overlap, anchors, 1)
     return chosen.scatter(1, best, chosen.gather(1, best) | ~chosen.any(dim=1, keepdim=True))
 
 

@@ -20,8 +20,9 @@ from ssd_lightning.model import (
     Predictions,
     SSDCoder,
 )
+from ssd_lightning.model.precision import full_precision
 from ssd_lightning.settings import BelowOne, component
-from ssd_lightning.structures import Detections, Maps, Targets
+from ssd_lightning.structures import PADDING, Detections, Maps, Targets, joined
 from ssd_lightning.training.ema import EMA
 from ssd_lightning.training.losses import Loss, LossTerms, MultiBoxLoss
 from ssd_lightning.training.match import Match, Matcher
@@ -56,6 +57,16 @@ class Stop(NamedTuple):
 DIVERGED = Stop("diverged", "The loss stopped being finite: lower optimizer.lr, or set trainer.gradient_clip_val.")
 
 
+class Evaluated(NamedTuple):
+    """What a member makes of one batch in an evaluation."""
+
+    losses: Tensor  # [B, 2], each image's summed loss and its weight
+    detections: list[Detections]  # for each NMS setting, in fractions of the image
+
+    def copied(self) -> "Evaluated":
+        return Evaluated(self.losses.clone(), [each.with_columns(torch.clone) for each in self.detections])
+
+
 class Member(nn.Module):
     """A head with its matcher, loss and metrics. It sees only the backbone's maps.
 
@@ -80,34 +91,42 @@ class Member(nn.Module):
         self.scored: list[tuple[Detections, Targets]] = []
         self.totals = torch.zeros(5)
 
-    def training_loss(self, maps: Maps, targets: Targets) -> Tensor:
-        terms, match = self._judge(self.head(maps), targets)
+    def training_loss(self, maps: Maps, targets: Targets) -> tuple[Tensor, Tensor]:
+        """Returns the loss, and what the step adds to `totals`."""
+        terms, match = self._compute_loss(self.head(maps), targets)
         parts = torch.stack([terms.classes.sum(), terms.boxes.sum()]) / terms.weight.sum().clamp(min=1)
-        counts = match.positive.sum(), parts.new_full((), len(targets.labels)), parts.new_ones(())
-        self.totals += torch.stack([*parts.detach(), *counts])
-        return parts.sum()
+        counts = match.positive.sum(), (targets.labels != PADDING).sum(), parts.new_ones(())
+        return parts.sum(), torch.stack([*parts.detach(), *counts])
+
+    def evaluate(self, maps: Maps, learnable: Targets, padded: bool = False) -> Evaluated:
+        """Returns a batch's losses and detections. `padded` gives the detections a fixed shape."""
+        predictions = self.head(maps)
+        terms, _ = self._compute_loss(predictions, learnable)
+        detections = [
+            nms.padded(predictions.boxes, predictions.scores) if padded else nms.detect(predictions)
+            for nms in self.settings
+        ]
+        return Evaluated(torch.stack([terms.classes + terms.boxes, terms.weight], dim=1), detections)
 
     def start_evaluation(self) -> None:
-        self._loss, self._scorers = MeanLoss(), [Scorer(self.classes, self.scoring) for _ in self.settings]
+        self._batches: list[Evaluated] = []
         self.scored = []
 
-    def evaluate(self, maps: Maps, targets: Targets, learnable: Targets) -> None:
-        """Add a batch. `targets` has all objects in pixels, and `learnable` is what the loss sees of them."""
-        predictions = self.head(maps)
-        terms, _ = self._judge(predictions, learnable)
-        self._loss.update(targets.ids, terms.classes + terms.boxes, terms.weight)
-        found = [nms.detect(predictions).scaled(targets.sizes) for nms in self.settings]
-        for scorer, detections in zip(self._scorers, found, strict=True):
-            scorer.update(detections, targets)
+    def add_to_evaluation(self, batch: Evaluated) -> None:
+        self._batches.append(batch)
 
-    def finish_evaluation(self) -> None:
-        loss = float(self._loss.compute())
-        self.figures = [
-            {name: float(value) for name, value in scorer.compute().items()} | {"loss": loss}
-            for scorer in self._scorers
-        ]
-        self.scored = [scorer.scored for scorer in self._scorers]
-        del self._loss, self._scorers
+    def finish_evaluation(self, targets: Targets) -> None:
+        """Scores the batches that were added. `targets` has all their objects, in pixels."""
+        batches, self._batches = self._batches, []
+        mean_loss, image_counts = MeanLoss(), [len(batch.losses) for batch in batches]
+        mean_loss.update(targets.ids, *torch.cat([batch.losses for batch in batches]).unbind(1))
+        loss = float(mean_loss.compute())
+        self.figures = []
+        for parts in zip(*(batch.detections for batch in batches), strict=True):
+            scorer = Scorer(self.classes, self.scoring)
+            scorer.update(joined(parts, image_counts).without_padding().scaled(targets.sizes), targets)
+            self.figures.append({name: float(value) for name, value in scorer.compute().items()} | {"loss": loss})
+            self.scored.append(scorer.scored)
         if not math.isfinite(loss):
             self.stop = DIVERGED
 
@@ -117,8 +136,8 @@ class Member(nn.Module):
     def set_extra_state(self, state: Any) -> None:
         self.stop = state and Stop(*state)
 
-    def _judge(self, predictions: Predictions, targets: Targets) -> tuple[LossTerms, Match]:
-        with torch.autocast(predictions.logits.device.type, enabled=False):
+    def _compute_loss(self, predictions: Predictions, targets: Targets) -> tuple[LossTerms, Match]:
+        with full_precision(predictions.logits):
             with torch.no_grad():
                 match = self.recipe.matcher(predictions.anchors, targets, predictions.detached())
             return self.recipe.loss(predictions, match), match

@@ -12,10 +12,26 @@ _CPU = torch.device("cpu")
 @contextmanager
 def own_stream(*keys: int, device: torch.device = _CPU) -> Iterator[None]:
     """Inside, torch's random numbers depend on `keys` alone. Outside, they go on as if nothing was drawn."""
-    seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
+    seed = seed_from(*keys)
     others = [] if device.type == "cpu" else [device]
     with torch.random.fork_rng(others, device_type=device.type if others else "cuda"):
         torch.default_generator.manual_seed(seed)
         if others:
             torch.get_device_module(device).manual_seed(seed)
         yield
+
+
+def seed_from(*keys: int) -> int:
+    return int(np.random.SeedSequence(keys).generate_state(1)[0])
+
+
+@contextmanager
+def drawing_from(generator: torch.Generator) -> Iterator[None]:
+    """Inside, a CUDA device's random numbers come from `generator`. Unlike seeding, a CUDA graph can record this."""
+    default = torch.cuda.default_generators[generator.device.index]
+    before = default.graphsafe_get_state()
+    default.graphsafe_set_state(generator)
+    try:
+        yield
+    finally:
+        default.graphsafe_set_state(before)

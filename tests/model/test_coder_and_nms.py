@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from ssd_lightning.boxes import generalized_iou, iou
 from ssd_lightning.model import NMS, SSDCoder, TanhCoder
+from ssd_lightning.model.greedy import greedy, with_torchvision
 from tests.helpers import cells, predictions, random_targets
 
 
@@ -84,3 +85,24 @@ def test_outputs_that_are_not_numbers_give_no_detections():
 def test_no_score_above_the_floor_gives_no_detections():
     assert NMS()(cells(2).boxes.expand(2, 4, 4), torch.zeros(2, 4, 3)).boxes.shape == (0, 4)
     assert NMS().detect(predictions(cells(2), torch.full((2, 4, 3), -20.0))).boxes.shape == (0, 4)
+
+
+def test_a_subclass_is_called_on_a_cpu_too():
+    class OnlyTheBest(NMS):
+        def __call__(self, boxes, scores):
+            return super().__call__(boxes, scores)[:1]
+
+    raw = predictions(cells(2), torch.tensor([1.0, 3, 2, 0]).view(1, 4, 1))
+    assert (len(NMS().detect(raw)), OnlyTheBest().detect(raw).anchor.tolist()) == (4, [1])
+
+
+def test_of_equal_scores_the_earlier_box_comes_first():
+    raw = predictions(cells(12), torch.zeros(1, 144, 1))
+    for found in (NMS().detect(raw), NMS()(raw.boxes, raw.scores)):
+        assert found.anchor.tolist() == list(range(144))
+
+
+def test_the_kernel_for_gpus_without_triton_keeps_the_same_boxes():
+    boxes, scores = random_targets([300]).boxes.view(3, 100, 4), torch.linspace(1, 0.1, 100).repeat(3, 1)
+    scores[1, 10:] = scores[2] = 0
+    assert with_torchvision(boxes, scores, 0.3, 20).equal(greedy(boxes, scores, 0.3, 20))

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -8,6 +9,7 @@ import ssd_lightning.training.match
 from ssd_lightning.boxes import centres, iou
 from ssd_lightning.model import Anchors, DefaultBoxes
 from ssd_lightning.training import ATSSMatcher, SSDMatcher, TaskAlignedMatcher
+from ssd_lightning.training.match import SharedTargets
 from tests.helpers import cells, predictions, random_targets, targets
 
 MATCHERS = [SSDMatcher(), ATSSMatcher(), TaskAlignedMatcher()]
@@ -130,3 +132,37 @@ class TestEveryMatcher:
         monkeypatch.setattr(ssd_lightning.training.match, "_PAIRS_AT_ONCE", 2 * len(ANCHORS))
         assert matcher(ANCHORS, objects, found).index.equal(whole.index)
         assert (objects.image[whole.index] == torch.arange(4)[:, None])[whole.positive].all()
+
+    @pytest.mark.parametrize("counts", [[5, 0, 9, 1], [0], [8, 8, 8], [2, 17]])
+    def test_padding_and_difficult_objects_as_padding_change_nothing(self, matcher, counts):
+        objects, found = random_targets(counts), guesses(ANCHORS, len(counts))
+        objects.difficult[1::3] = True
+        expected = matcher(ANCHORS, objects.learnable(), found)
+        match = matcher(ANCHORS, objects.with_ignored_as_padding().padded(), found)
+        assert match.labels.equal(expected.labels)
+        assert match.boxes.equal(expected.boxes)
+
+
+def test_padding_gives_batches_few_shapes():
+    rng = np.random.default_rng(0)
+    batches = (random_targets(rng.integers(rng.integers(1, 65), size=16)).padded() for _ in range(40))
+    assert {(len(each.labels), each.most) for each in batches} == {
+        (64, 8),
+        (128, 16),
+        (256, 32),
+        (512, 64),
+        (1024, 128),
+    }
+
+
+def test_members_share_the_overlaps_of_equal_default_boxes_and_no_others():
+    objects = random_targets([5, 0, 9])
+    shared = SharedTargets.of(objects)
+    matchers = [SSDMatcher(0.4), SSDMatcher(0.6), SSDMatcher(second_choice=False), ATSSMatcher(), ATSSMatcher()]
+    for anchors in (cells(4), cells(4), cells(4, zoom=2)):
+        for matcher in matchers:
+            match = matcher(anchors, shared)
+            assert match.index.equal(matcher(anchors, objects).index)
+            match.index.fill_(-1)  # as a user's subclass may
+    assert len(shared.results) == 2 * 3
+    assert not shared.only(shared.labels == 0).results

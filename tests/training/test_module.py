@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import islice
 from unittest.mock import MagicMock
 
 import pytest
@@ -22,6 +23,8 @@ from ssd_lightning.training import (
     SSDModule,
     TaskAlignedMatcher,
 )
+from ssd_lightning.training.clipping import clip_by_norm
+from ssd_lightning.training.steps import as_matchers_see
 from tests.helpers import assert_same, quiet_trainer
 
 SMALL = Recipe(Anchors([4, 2, 1], k=3), TutorialHead(8))
@@ -60,6 +63,28 @@ def test_a_member_of_a_group_ends_with_the_weights_that_it_has_alone(precision):
         assert not member.head.locate[0].weight.equal(untrained.head.locate[0].weight)
 
 
+def test_so_does_one_that_shares_only_its_batches_and_trains_its_own_backbone():
+    recipes = [RECIPES[1], replace(SMALL, anchors=Anchors([8], k=1))]  # they read different stages
+    group = fit(recipes, frozen=False, max_epochs=1)
+    for recipe, member in zip(recipes, group.members, strict=True):
+        alone = fit(recipe, frozen=False, max_epochs=1)
+        assert_same(state(member), state(alone.members[0]))
+        assert_same(state(group.backbone_of(member)), state(alone.backbone))
+
+
+def test_a_group_is_clipped_as_torch_clips_each_member():
+    torch.manual_seed(0)
+    members = [[torch.zeros(shape, requires_grad=True) for shape in (3, (2, 5))] for _ in range(3)]
+    for scale, weights in zip((0.01, 1, 100), members, strict=True):
+        for weight in weights:
+            weight.grad = scale * torch.randn_like(weight)
+    gradients = [[weight.grad.clone() for weight in weights] for weights in members]
+    clip_by_norm([*gradients, []], 2.0)
+    for weights in members:
+        torch.nn.utils.clip_grad_norm_(weights, 2.0)
+    assert_same(gradients, [[weight.grad for weight in weights] for weights in members])
+
+
 def test_clipping_is_on_in_that_comparison():
     clipped, free = fit(SMALL), fit(SMALL, gradient_clip_val=None)
     assert not clipped.members[0].head.locate[0].weight.equal(free.members[0].head.locate[0].weight)
@@ -82,11 +107,20 @@ def test_it_works_in_a_users_own_trainer(tmp_path):
     assert 1 < found.boxes.max() <= 256  # in the pixels of the originals
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_resumed_training_ends_as_an_undisturbed_one(tmp_path, workers):
-    keep = pl.callbacks.ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
-    whole = fit(RECIPES, max_epochs=3, callbacks=[keep], enable_checkpointing=True)
-    resumed = fit(RECIPES, data_settings={"workers": workers}, max_epochs=3, ckpt_path=tmp_path / "epoch=0.ckpt")
+@pytest.mark.parametrize(
+    ("workers", "length"),
+    [
+        (0, {"max_epochs": 3}),
+        (2, {"max_epochs": 3}),
+        (0, {"max_epochs": -1, "max_steps": 8}),
+        (0, {"max_epochs": -1, "max_steps": 5, "accumulate_grad_batches": 2, "check_val_every_n_epoch": 2}),
+    ],
+)
+def test_a_resumed_training_ends_as_an_undisturbed_one(tmp_path, workers, length):
+    keep = pl.callbacks.ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1, save_on_train_epoch_end=True)
+    whole = fit(RECIPES, callbacks=[keep], enable_checkpointing=True, **length)
+    resumed = fit(RECIPES, data_settings={"workers": workers}, ckpt_path=tmp_path / "epoch=0.ckpt", **length)
+    assert resumed.current_epoch == whole.current_epoch
     for one, other in zip(whole.members, resumed.members, strict=True):
         assert_same(state(one), state(other))
 
@@ -166,16 +200,15 @@ def test_each_matcher_overfits_a_few_real_images(voc_mini):
 
 
 @pytest.mark.parametrize("frozen", [True, False])
-def test_nothing_in_a_training_step_waits_for_the_device(frozen, monkeypatch):
+def test_nothing_in_a_step_waits_for_the_device(frozen, monkeypatch):
     """Meta tensors have no values, so anything that reads one on the host raises."""
     module, _ = build(RECIPES if frozen else replace(RECIPES[2], ema=0.9), frozen)
     data = DetectionDataModule(size=64, augment=Augment(maps={"flip": Flip()}))
     batch = pl.utilities.move_data_to_device(next(iter(data.train_dataloader())), "meta")
     module.trainer = quiet_trainer(max_steps=2)
     module.to("meta").on_train_epoch_start()
-    for name in ("torch.autocast", "ssd_lightning.training.module.own_stream", "pytorch_lightning.LightningModule.log"):
+    for name in ("ssd_lightning.training.steps.own_stream", "pytorch_lightning.LightningModule.log"):
         monkeypatch.setattr(name, MagicMock())  # they do not take the meta device
-    monkeypatch.setattr("torch.is_autocast_enabled", lambda device=None: False)
     optimizer = module.configure_optimizers()["optimizer"]
 
     def step():
@@ -186,3 +219,20 @@ def test_nothing_in_a_training_step_waits_for_the_device(frozen, monkeypatch):
     module.on_train_batch_end(None, batch, 0)
     assert not any(member.stop for member in module.members)
     assert all(member.head.locate[0].weight.grad.is_meta for member in module.members)
+    padded = batch._replace(targets=batch.targets.with_ignored_as_padding().padded())
+    for network in module.steps.networks:
+        maps = network.maps(module.steps.with_shared_maps(padded))
+        [found] = network.member.evaluate(maps, as_matchers_see(padded.targets), padded=True).detections
+        assert len(found) == len(batch.targets) * min(200, 3 * len(network.member.head.anchors))
+
+
+@pytest.mark.parametrize("member", [0, *(pytest.param(other, marks=pytest.mark.slow) for other in (1, 2))])
+def test_a_step_compiles_as_one_graph(member):
+    module, data = build(RECIPES[member])
+    module.trainer, graphs = quiet_trainer(), []
+    [network] = module.to("meta").steps.networks
+    step = torch.compile(network, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True, dynamic=False)
+    for batch in islice(data.train_dataloader(), 4):
+        batch = module.steps.with_shared_maps(pl.utilities.move_data_to_device(batch, "meta"))
+        step(batch._replace(targets=as_matchers_see(batch.targets.padded())))
+    assert len(graphs) == 1

@@ -1,0 +1,145 @@
+"""A group's steps on a CUDA device: the same operations, replayed as one graph in which the members run at once."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ssd_lightning.structures import Batch
+from ssd_lightning.training.cuda_graphs import CudaGraphs
+from ssd_lightning.training.member import Evaluated
+from ssd_lightning.training.randomness import drawing_from, seed_from
+from ssd_lightning.training.steps import EagerSteps, Features, Network, StepSeed, as_matchers_see
+
+_CAPTURABLE_PACKAGES = ("ssd_lightning", "torch", "torchvision", "timm")
+
+
+class GraphedSteps(EagerSteps):
+    """A replay runs no Python, so a member with a user's own class or hook goes on operation by operation.
+
+    A class whose calls depend on their tensors alone says so with `capturable = True`.
+    """
+
+    def __init__(self, networks: Sequence[Network], shared: Features | None, device: torch.device) -> None:
+        super().__init__(networks, shared)
+        self.graphs = CudaGraphs(device)
+        self._generators = {network: torch.Generator(device) for network in networks}
+        self._layers: dict[nn.Module, _Layers] = {shared: _Layers(shared)} if shared else {}
+        for network in networks:
+            recipe = network.member.recipe
+            self._layers[network] = _Layers(network, [recipe.matcher, recipe.coder, recipe.loss])
+
+    def with_shared_maps(self, batch: Batch) -> Batch:
+        shared = self.shared
+        if shared is None or not self._layers[shared].capturable():
+            return super().with_shared_maps(batch)
+        targets = batch.targets
+        key = "maps", len(targets), batch.images is None, batch.views is None, self._layers[shared].state()
+        inputs = batch.images, batch.maps, batch.views
+        maps = self.graphs.run(key, lambda given: shared(Batch(given[0], targets, *given[1:])), inputs)
+        return Batch(None, targets, {place: map_.clone() for place, map_ in maps.items()})
+
+    def train(self, networks: Sequence[Network], batch: Batch, seed: StepSeed) -> list[Tensor]:
+        replayed = [network for network in networks if self._layers[network].capturable()]
+        others = [network for network in networks if network not in replayed]
+        losses = super().train(others, batch, seed) if others else []
+        if not replayed:
+            return losses
+        generators, number = [self._generators[network] for network in replayed], seed_from(*seed, 1)
+        for generator in generators:
+            generator.manual_seed(number)
+        loss, totals, gradients = self.graphs.run(
+            ("train", len(batch.targets), *(self._layers[network].state() for network in replayed)),
+            lambda padded: self._forward_and_backward(replayed, padded),
+            batch._replace(targets=batch.targets.padded()),
+            generators,
+        )
+        if totals:
+            torch._foreach_add_([network.member.totals for network in totals], list(totals.values()))
+            losses.append(_KnownGradients.apply(loss, list(gradients.values()), *gradients))
+        return losses
+
+    def evaluate(self, networks: Sequence[Network], batch: Batch) -> None:
+        replayed = [
+            network
+            for network in networks
+            if self._layers[network].capturable()
+            and all(_is_capturable(nms) and nms.is_standard for nms in network.member.settings)
+        ]
+        if others := [network for network in networks if network not in replayed]:
+            super().evaluate(others, batch)
+        if not replayed:
+            return
+        states = ((self._layers[network].state(), *network.member.settings) for network in replayed)
+        results = self.graphs.run(
+            ("evaluate", len(batch.targets), *states),
+            lambda padded: self._losses_and_detections(replayed, padded),
+            batch._replace(targets=batch.targets.with_ignored_as_padding().padded()),
+        )
+        for network, evaluated in results.items():
+            network.member.add_to_evaluation(evaluated.copied())
+
+    def _forward_and_backward(
+        self, networks: Sequence[Network], batch: Batch
+    ) -> tuple[Tensor, dict[Network, Tensor], dict[Tensor, Tensor]]:
+        """Returns the sum of the losses, each member's totals, and the gradient of each weight that has one."""
+        batch = batch._replace(targets=as_matchers_see(batch.targets))
+        losses, totals, gradients = [batch.targets.boxes.new_zeros(())], {}, dict[Tensor, Tensor]()
+        for network in self.graphs.side_by_side(networks):
+            with self.isolating(network), drawing_from(self._generators[network]):
+                # Autograd ties a weight to the stream on which it was first used, so a graph needs stand-ins.
+                weights = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
+                stand_ins = {name: weight.detach().requires_grad_() for name, weight in weights.items()}
+                loss, step_totals = torch.func.functional_call(network, stand_ins, (batch,))
+                with torch.autocast("cuda", enabled=False):
+                    found = torch.autograd.grad(loss, list(stand_ins.values()), allow_unused=True)
+                gradients |= {
+                    weight: each for weight, each in zip(weights.values(), found, strict=True) if each is not None
+                }
+                losses.append(loss.detach())
+                totals[network] = step_totals
+        return torch.stack(losses).sum(), totals, gradients
+
+    def _losses_and_detections(self, networks: Sequence[Network], batch: Batch) -> dict[Network, Evaluated]:
+        results, learnable = {}, as_matchers_see(batch.targets)
+        for network in self.graphs.side_by_side(networks):
+            with self.isolating(network):
+                results[network] = network.member.evaluate(network.maps(batch), learnable, padded=True)
+        return results
+
+
+class _KnownGradients(torch.autograd.Function):
+    """A loss whose gradients are computed already. Lightning and DDP take it through `backward` as any other."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *weights: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *torch._foreach_mul(ctx.gradients, factor.to(ctx.gradients[0].dtype))
+
+
+class _Layers:
+    """A module's layers and weights, with the components that its step calls."""
+
+    def __init__(self, module: nn.Module, components: Iterable[object] = ()) -> None:
+        self._layers, self._weights = list(module.modules()), list(module.parameters())
+        self._known = all(map(_is_capturable, [*self._layers, *components]))
+
+    def capturable(self) -> bool:
+        hooked = (each._forward_hooks or each._forward_pre_hooks or each._backward_hooks for each in self._layers)
+        return self._known and not any(hooked)
+
+    def state(self) -> Hashable:
+        """What a callback may change between steps that would make a recording stale."""
+        modes = tuple([layer.training for layer in self._layers])
+        return modes, tuple([(weight.data_ptr(), weight.requires_grad) for weight in self._weights])
+
+
+def _is_capturable(part: object) -> bool:
+    kind = type(part)
+    known = kind.__module__.partition(".")[0] in _CAPTURABLE_PACKAGES or vars(kind).get("capturable", False)
+    return known and not isinstance(part, nn.SyncBatchNorm)
