@@ -2,8 +2,9 @@
 
 import hashlib
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from itertools import islice
-from typing import Self
+from typing import Self, cast
 
 import torch
 from timm.data.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from ssd_lightning.errors import UserError
 from ssd_lightning.model.pyramid import MapShape
-from ssd_lightning.model.timm_features import TimmFeatures
+from ssd_lightning.model.timm_features import BUILD_ERRORS, TimmFeatures, outline_of
 from ssd_lightning.settings import Size, checked, pair
 from ssd_lightning.structures import Maps
 
@@ -48,7 +49,7 @@ class Backbone(nn.Module):
         try:
             self.maps, self._parameter_names = self._measure()
         except (RuntimeError, AssertionError, ValueError) as error:
-            raise UserError(f"data.size={size} does not suit this backbone ({error}): try another size.") from None
+            raise UserError(f"data.size={size} does not suit this backbone ({error}): try another size.") from error
         if frozen:
             self.requires_grad_(False)
         self.body.train()  # which clears what some models cache of their weights in eval mode
@@ -113,13 +114,37 @@ class TimmBackbone(Backbone):
         *,
         size: Size = 280,
     ) -> None:
-        body = TimmFeatures(name, pretrained, layers, pair(size))
-        published = body.published
-        super().__init__(body, size, frozen, pretrained, published["mean"], published["std"])
+        try:
+            body = TimmFeatures(name, pretrained, layers, pair(size))
+        except BUILD_ERRORS as error:
+            raise _diagnosis(name, layers, size, error) from None
+        try:
+            super().__init__(body, size, frozen, pretrained, body.published["mean"], body.published["std"])
+        except UserError as error:
+            raise _diagnosis(name, layers, size, error.__cause__ or error) from None
         self.name = name
+
+    def _measure(self) -> tuple[list[MapShape], list[set[str]]]:
+        try:
+            return super()._measure()
+        except BUILD_ERRORS:
+            cast(TimmFeatures, self.body).round_size()
+            return super()._measure()
 
     def _first_maps(self, images: Tensor, count: int | None) -> Iterable[Tensor]:
         return self.body(images, count)
+
+
+def _diagnosis(name: str, layers: Sequence[int] | None, size: Size, error: BaseException) -> UserError:
+    """Returns the error for a timm model that has failed. It blames the size only if the published size works."""
+    _, height, width = outline_of(name, layers).pretrained_cfg["input_size"]
+    reason = " ".join(str(error).split())[:200]
+    if pair(size) != (height, width):
+        with suppress(*BUILD_ERRORS), torch.no_grad():
+            TimmFeatures(name, False, layers, (height, width)).eval()(torch.zeros(1, 3, height, width))
+            published = height if height == width else [height, width]
+            return UserError(f"data.size={size} does not suit {name} ({reason}): it was made for {published}.")
+    return UserError(f"{name!r} fails as a backbone even at its own size ({reason}): choose another.", "name")
 
 
 def _leaves(output: Tensor) -> set[Tensor]:

@@ -21,6 +21,9 @@ from ssd_lightning.errors import UserError, suggest
 
 _PIXELS_AT_ONCE = 5 * 224 * 224  # through a transformer on a CPU, whose caches more would overflow
 
+# What models raise when they cannot be built as they are asked to, or cannot take an image's size.
+BUILD_ERRORS = (RuntimeError, AssertionError, ValueError, IndexError, TypeError)
+
 
 class TimmFeatures(nn.Module):
     """Runs a timm model as far as the feature maps that are asked for, and joins its outputs of one size.
@@ -32,18 +35,16 @@ class TimmFeatures(nn.Module):
 
     def __init__(self, name: str, pretrained: bool, layers: Sequence[int] | None, size: tuple[int, int]) -> None:
         super().__init__()
+        outline = outline_of(name, layers)
         options: dict[str, Any] = {"features_only": True} | ({"out_indices": tuple(layers)} if layers else {})
-        with torch.device("meta"):
-            outline = create_timm_model(name, False, **options)
         self.published = outline.pretrained_cfg
+        self._coarsest_stride = max(stage["reduction"] for stage in outline.feature_info.info)
         self.size, self.transformer = size, bool(self.published.get("fixed_input_size"))
         if not layers and len(set(outline.feature_info.reduction())) == 1 and (depth := len(outline.feature_info)) > 2:
             options["out_indices"] = (2 * depth // 3 - 1, depth - 1)
         if self.transformer:
             # A transformer would drop the pixels beyond its last whole patch, and its map would not span the image.
-            stride = max(outline.feature_info.reduction())
-            rows, columns = (max(1, round(side / stride)) * stride for side in size)
-            self.size = options["img_size"] = (rows, columns)
+            self.size = options["img_size"] = _rounded(size, max(outline.feature_info.reduction()))
         if isinstance(outline, FeatureGetterNet) and not isinstance(outline.model, Hiera | HieraDet):
             # Raw tokens have no fixed scale, and `features_only` would remove the model's final normalisation.
             # Hiera has none for its stages.
@@ -68,6 +69,10 @@ class TimmFeatures(nn.Module):
         parts = (self._maps(part, count) for part in images.split(max(1, _PIXELS_AT_ONCE // math.prod(self.size))))
         return [torch.cat(maps) for maps in zip(*parts, strict=True)]
 
+    def round_size(self) -> None:
+        """From now on, resizes images to a multiple of the model's stride. Some, such as HRNet, take no other size."""
+        self.size = _rounded(self.size, self._coarsest_stride)
+
     def _maps(self, images: Tensor, count: int | None) -> list[Tensor]:
         if tuple(map(int, images.shape[2:])) != self.size:
             images = F.interpolate(images, self.size, mode="bilinear")
@@ -81,6 +86,11 @@ class TimmFeatures(nn.Module):
             self._outputs_of_map = [[i for i in range(len(sizes)) if sizes[i] == size] for size in dict.fromkeys(sizes)]
         maps = ([outputs[index] for index in indices] for indices in self._outputs_of_map[:count])
         return [torch.cat(parts, dim=1) if len(parts) > 1 else parts[0] for parts in maps]
+
+
+def _rounded(size: tuple[int, int], stride: int) -> tuple[int, int]:
+    rows, columns = (max(1, round(side / stride)) * stride for side in size)
+    return rows, columns
 
 
 def _first_outputs(model: Any, images: Tensor, count: int) -> list[Tensor]:
@@ -165,9 +175,23 @@ def _is_of_use(record: logging.LogRecord) -> bool:
     return not record.getMessage().startswith("Unexpected keys")
 
 
+def outline_of(name: str, layers: Sequence[int] | None) -> Any:
+    """Returns timm's feature extractor for this model, with no weights."""
+    with torch.device("meta"):
+        try:
+            return create_timm_model(
+                name, False, features_only=True, **{"out_indices": tuple(layers)} if layers else {}
+            )
+        except BUILD_ERRORS as error:
+            if not layers:
+                raise UserError(f"{name!r} gives no feature maps in timm ({error}): choose another.", "name") from None
+    count = len(outline_of(name, None).feature_info)
+    raise UserError(f"should be among the {count} stages or blocks of {name}, counted from 0, not {layers}.", "layers")
+
+
 def create_timm_model(name: str, pretrained: bool, **options: Any) -> Any:
-    if ":" not in name and not timm.is_model(name):
-        raise UserError(f"{name!r} is not a timm model: {suggest(name.split('.')[0], timm.list_models())}", "name")
+    if ":" not in name:
+        _check_name(name, pretrained)
     # It would warn of the classifier's weights, which a backbone has no use for.
     logging.getLogger("timm.models._builder").addFilter(_is_of_use)
     try:
@@ -177,6 +201,16 @@ def create_timm_model(name: str, pretrained: bool, **options: Any) -> Any:
             f"The weights of backbone.name={name} cannot be fetched ({type(error).__name__}): "
             "check the connection to huggingface.co, or set backbone.pretrained=false."
         ) from None
-    except (RuntimeError, AssertionError, IndexError, TypeError) as error:
-        remedy = "choose another model, size or layers"
-        raise UserError(f"{name!r} cannot be built as a backbone ({error}): {remedy}.", "name") from None
+
+
+def _check_name(name: str, pretrained: bool) -> None:
+    architecture, _, tag = name.partition(".")
+    if not timm.is_model(name):
+        raise UserError(f"{name!r} is not a timm model: {suggest(architecture, timm.list_models())}", "name")
+    try:
+        published = timm.models.get_pretrained_cfg(name)
+    except RuntimeError:
+        choices = timm.list_pretrained(f"{architecture}.*")
+        raise UserError(f"{architecture} has no weights called {tag!r}: {suggest(name, choices)}", "name") from None
+    if pretrained and published and not published.has_weights:
+        raise UserError(f"{name!r} has no published weights: set backbone.pretrained=false.", "name")

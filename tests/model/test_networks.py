@@ -62,10 +62,12 @@ def test_outputs_and_default_boxes_are_in_the_same_order():
         "resnet18",
         "test_vit",
         "swin_tiny_patch4_window7_224",
+        "sam2_hiera_tiny",
         *(
             pytest.param(name, marks=pytest.mark.slow)
             for name in ("vgg16", "convnext_tiny", "mobilenetv2_100", "vit_small_patch14_dinov2", "efficientnet_b0")
         ),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("hiera_tiny_224", "hrnet_w18_small", "dla34")),
     ],
 )
 def test_any_backbone_and_size_work_with_no_other_change(name, size):
@@ -97,9 +99,19 @@ def test_a_frozen_backbone_stays_in_eval_mode():
     assert not any(parameter.requires_grad for parameter in backbone.parameters())
 
 
-def test_a_misspelt_backbone_gets_a_suggestion():
-    with pytest.raises(UserError, match="did you mean resnet34"):
-        TimmBackbone("resnett34")
+@pytest.mark.parametrize(
+    ("name", "settings", "said"),
+    [
+        ("resnett34", {}, "did you mean resnet34"),
+        ("resnet18.a1_in1", {}, r"no weights called 'a1_in1': did you mean resnet18\.a1_in1k"),
+        ("resnet200", {"pretrained": True}, "has no published weights"),
+        ("test_resnet", {"layers": [5]}, "layers should be among the 5 stages or blocks"),
+        ("nest_tiny", {"size": (64, 96)}, r"does not suit nest_tiny \(.*square inputs\): it was made for 224"),
+    ],
+)
+def test_a_backbone_that_cannot_be_built_is_told_the_true_cause(name, settings, said):
+    with pytest.raises(UserError, match=said):
+        TimmBackbone(name, **{"pretrained": False} | settings)
 
 
 def test_ssdlites_mobilenet_computes_what_the_published_weights_do():
@@ -148,3 +160,14 @@ def test_a_backbone_runs_and_counts_only_the_stages_that_a_map_needs(build):
         map_.sum().backward()
         learning = {parameter for parameter in backbone.parameters() if parameter.grad is not None}
         assert ran <= learning == set(backbone.parameters_for({index})) < set(backbone.parameters())
+
+
+def test_a_frozen_backbone_that_caches_its_attention_biases_uses_those_that_are_loaded():
+    trained = TimmBackbone("efficientvit_m0", pretrained=False, frozen=False, size=64)
+    for name, parameter in trained.named_parameters():
+        if name.endswith(("attention_biases", "bn.weight")):
+            nn.init.uniform_(parameter)
+    loaded, images = TimmBackbone("efficientvit_m0", pretrained=False, size=64), torch.randint(256, (1, 3, 64, 64))
+    loaded.load_state_dict(trained.state_dict())
+    with torch.no_grad():
+        assert loaded(images)[0].equal(trained.eval()(images)[0])
