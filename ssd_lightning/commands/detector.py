@@ -2,22 +2,42 @@
 
 from collections.abc import Collection
 
+from ssd_lightning.data import Catalog
 from ssd_lightning.errors import UserError
 from ssd_lightning.runs import assemble
 from ssd_lightning.runs.checkpoint import Card
 from ssd_lightning.runs.config import Config
 from ssd_lightning.runs.length import settle_length
+from ssd_lightning.runs.nms_caps import raised_caps
+from ssd_lightning.runs.trainer_settings import check_trainer
 from ssd_lightning.sweep.command import Command
 from ssd_lightning.sweep.devices import Machine
+from ssd_lightning.sweep.jobs import Job
 
 
 class DetectorCommand(Command):
     def _settle_trainer(self, config: Config, machine: Machine) -> None:
         config["trainer"] = machine.settle(config["trainer"])
-        # The devices may be elsewhere, so the other settings are tried on this machine's CPU.
         trainer = settle_length(config["trainer"], 1)
+        check_trainer(trainer)
+        # The devices may be elsewhere, so the other settings are tried on this machine's CPU.
         here = {"trainer": trainer | {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "strategy": "auto"}}
         self._once(lambda: bool(assemble.trainer(here)), here)
+
+    def _settle_caps(self, job: Job, caps: dict[str, int], card: Card | None) -> None:
+        """Raises the NMS caps that the user left at their defaults to those that the data calls for."""
+        if raised := raised_caps(job.config["nms"], caps, card, job.typed):
+            job.config["nms"] = job.config["nms"] | raised
+            values = " and ".join(f"nms.{key}={value}" for key, value in raised.items())
+            self.notes[f"Some images are crowded, so NMS uses {values}."] = None
+
+    def _note_unknown_holdout(self, card: Card | None, catalog: Catalog) -> None:
+        """A stopped run of format 1 recorded neither list, and nothing can recover them if its data has changed."""
+        if card and "root" in card.config["data"] and not (card.held_out or card.trained_on) and catalog.holds_out:
+            self.notes[
+                "This checkpoint does not record which images it was trained on, so some of those that are held out "
+                "may be among them. Trust only its scores on a test split or on new images."
+            ] = None
 
 
 def require_same_holdout(card: Card, typed: Collection[str]) -> None:

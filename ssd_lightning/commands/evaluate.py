@@ -11,10 +11,12 @@ from ssd_lightning.inference.exported import Exported, open_detector
 from ssd_lightning.pretrained import locate
 from ssd_lightning.runs.checkpoint import Card
 from ssd_lightning.runs.config import Config, build, merged, without
+from ssd_lightning.runs.nms_caps import default_caps
+from ssd_lightning.runs.trainer_settings import fitted_to_splits
 from ssd_lightning.sweep.command import absolute
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.jobs import Job
-from ssd_lightning.work.evaluate import evaluate_group, saved_split
+from ssd_lightning.work.evaluate import evaluate_group, saved_split, scored_data
 
 
 class Eval(DetectorCommand):
@@ -38,6 +40,8 @@ class Eval(DetectorCommand):
         start = checkpoint.for_evaluation() | {"trainer": {"precision": checkpoint.config["trainer"]["precision"]}}
         if "root" in config["data"]:  # another data set has its own images
             start = without(start, "data.images", "data.annotations")
+        elif "root" not in start["data"]:
+            raise UserError(f"{config['checkpoint']} does not say which data set to score it on: add data.root=DIR.")
         return merged(start, config) | {"checkpoint": str(locate(config["checkpoint"]))}
 
     def check_settings(self, job: Job, machine: Machine) -> None:
@@ -48,21 +52,30 @@ class Eval(DetectorCommand):
 
     def check_files(self, job: Job) -> str:
         config = job.config
+        if config["detections"]:
+            return self._once(lambda: self._read_saved(config), config)
+        checkpoint = self._checkpoint(config)
 
-        def read() -> str:
-            if config["detections"]:
-                files = detection_files(Path(config["detections"]))
-                data, split = saved_split(config)
-                if split != config["split"]:
-                    self.notes["This data set has no splits, so all of it is scored."] = None
-                read_detections(Path(config["detections"]), data.catalog.split(split), data.catalog.categories)
-                return digest(self._read(data.catalog, split), [file_digest(file) for file in files])
-            checkpoint = self._checkpoint(config)
-            data = build(config["data"], "data", classes=list(checkpoint.categories), held_out=checkpoint.held_out)
-            data.dataset(config["split"])
-            return self._read(data.catalog, config["split"])
+        def read() -> tuple[str, int, dict[str, int]]:
+            data = scored_data(config, checkpoint)
+            records = data.dataset(config["split"]).records
+            fingerprint = self._read(data.catalog, config["split"])
+            if config["split"] == "val":
+                self._note_unknown_holdout(checkpoint, data.catalog)
+            return fingerprint, len(records), default_caps([records], checkpoint)
 
-        return self._once(read, without(config, "nms"))
+        fingerprint, images, caps = self._once(read, without(config, "nms"))
+        config["trainer"] = fitted_to_splits(config, build(config["data"], "data").batch_size, images)
+        self._settle_caps(job, caps, checkpoint)
+        return fingerprint
+
+    def _read_saved(self, config: Config) -> str:
+        files = detection_files(Path(config["detections"]))
+        data, split = saved_split(config)
+        if split != config["split"]:
+            self.notes["This data set has no splits, so all of it is scored."] = None
+        read_detections(Path(config["detections"]), data.catalog.split(split), data.catalog.categories)
+        return digest(self._read(data.catalog, split), [file_digest(file) for file in files])
 
     def _checkpoint(self, config: Config) -> Card:
         path, trust = locate(config["checkpoint"]), config["trust"] is True

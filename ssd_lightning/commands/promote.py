@@ -15,7 +15,10 @@ SETTINGS = (
     *("backbone.frozen=false", "optimizer.lr=0.0003", "optimizer.backbone_rate=0.01"),
     *("augment=ssd", "augment.geometry.zoom_out.limit=1.5", "trainer.max_epochs=5", "data.fraction=1.0"),
 )
-_SETTLED = ("seed", "data", "data.root", "data.train", "data.val", "data.holdout", "data.seed", "checkpoint")
+_SETTLED = (
+    *("seed", "checkpoint", "data", "data.root", "data.train", "data.val"),
+    *("data.holdout", "data.seed", "data.group_by"),
+)
 
 
 class Promote(Train):
@@ -46,7 +49,10 @@ class Promote(Train):
         parent = self.parents[config["checkpoint"]][1].config
         config = super().complete(config, typed)
         kept = [key for key in ("logger", "monitor") if not any(name.split(".")[0] == key for name in typed)]
-        return merged(without(config, *kept), {key: parent[key] for key in kept})
+        config = merged(without(config, *kept), {key: parent[key] for key in kept})
+        # The data may have moved since the checkpoint was written, and the run's config says where to.
+        paths = [key for key in ("root", "images", "annotations") if key in parent["data"]]
+        return merged(config, {"data": {key: parent["data"][key] for key in paths if f"data.{key}" not in typed}})
 
     def check_files(self, job: Job) -> str:
         variant, run = self.parents[job.config["checkpoint"]]

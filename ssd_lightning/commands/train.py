@@ -1,22 +1,40 @@
 """`ssd train`"""
 
 from collections.abc import Callable, Collection
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
+
+from rich.console import RenderableType
 
 from ssd_lightning.commands.detector import DetectorCommand, require_same_holdout
 from ssd_lightning.commands.labels import require_objects
-from ssd_lightning.errors import UserError, suggest
-from ssd_lightning.evaluation.scorer import headline_figures
+from ssd_lightning.commands.monitor import checked_monitor
+from ssd_lightning.data.records import Records
+from ssd_lightning.errors import UserError
 from ssd_lightning.model import DefaultBoxes
 from ssd_lightning.pretrained import locate
 from ssd_lightning.runs import assemble
 from ssd_lightning.runs.config import Config, build, copied, ranks, without
+from ssd_lightning.runs.folder import Run
 from ssd_lightning.runs.length import settle_length
 from ssd_lightning.runs.network import head_of
+from ssd_lightning.runs.nms_caps import default_caps
+from ssd_lightning.runs.trainer_settings import fitted_to_splits, scored_images
 from ssd_lightning.runs.transfer import load_head
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.jobs import Job
 from ssd_lightning.work.train import train_group
+
+
+class _Splits(NamedTuple):
+    """What the checks need to know of a data set, which is read once for all the jobs that use it."""
+
+    fingerprint: str
+    scoring: str
+    holds_out: bool
+    train_images: int
+    val: Records
+    classes: list[str]
+    caps: dict[str, int]
 
 
 class Train(DetectorCommand):
@@ -48,9 +66,6 @@ class Train(DetectorCommand):
         lengths = [trainer.get(key) for key in ("max_epochs", "max_steps")]
         if 0 in lengths or not any(type(length) is int and length > 0 for length in lengths):
             raise UserError("trainer.max_epochs or trainer.max_steps should be above 0: the schedule needs an end.")
-        for key in ("limit_train_batches", "limit_val_batches"):
-            if trainer.get(key) == 0:
-                raise UserError(f"trainer.{key} should be above 0: a run is chosen and ranked by its validation.")
         if trainer.get("sync_batchnorm") and trainer["accelerator"] != "cuda" and ranks(config) > 1:
             raise UserError("trainer.sync_batchnorm needs GPUs: set it to false.")
         if data.augment.maps and not data.augment.needs_pixels and not config["backbone"].get("frozen"):
@@ -58,31 +73,45 @@ class Train(DetectorCommand):
         if data.batch_size % (devices := ranks(config)):
             raise UserError(f"data.batch_size={data.batch_size} is the total over {devices} devices: use a multiple.")
 
+    def check(self, jobs: list[Job], machine: Machine) -> None:
+        super().check(jobs, machine)
+        if not self.light:  # the commands that only borrow a training's config log nothing
+            for settings in (job.config["logger"] for job in jobs):
+                self._once(build(settings, "logger").check, "logger", settings)
+
     def check_files(self, job: Job) -> str:
         config = job.config
+        start = assemble.start_of(config)
 
-        def read() -> tuple[str, str, bool, int, list[str]]:
+        def read() -> _Splits:
             data = assemble.training_data(config)
             dataset: Any = data.train_dataloader().dataset
             dataset.__getitems__([(0, 0)])
             require_objects(catalog := data.catalog)
-            return self._read(catalog, "train", "val"), catalog.scoring, catalog.holds_out, len(dataset), data.classes
+            fingerprint = self._read(catalog, "train", "val")
+            self._note_unknown_holdout(start, catalog)
+            train, val = catalog.split("train"), catalog.split("val")
+            caps = default_caps([train, val], start)
+            return _Splits(fingerprint, catalog.scoring, catalog.holds_out, len(train), val, data.classes, caps)
 
         labels = without(config["data"], "size", "batch_size", "workers")
-        fingerprint, scoring, holds_out, images, classes = self._once(
-            read, labels, config["augment"], config["checkpoint"]
-        )
-        config["trainer"] = settle_length(config["trainer"], images)
-        if not holds_out and (idle := {"data.seed", "data.holdout"} & set(job.swept)):
+        splits = self._once(read, labels, config["augment"], config["checkpoint"])
+        batch_size = build(config["data"], "data").batch_size
+        config["trainer"] = settle_length(config["trainer"], splits.train_images)
+        config["trainer"] = fitted_to_splits(config, batch_size, len(splits.val), splits.train_images)
+        self._settle_caps(job, splits.caps, start)
+        if not splits.holds_out and (idle := {"data.seed", "data.holdout"} & set(job.swept)):
             raise UserError(f"{min(idle)} has no effect beside a validation split: add data.val=null, or sweep seed.")
-        self._check_network(config, classes)
-        monitors = [f"val/{name}" for name in headline_figures(scoring)]
-        config["monitor"] = config["monitor"] or monitors[0]
-        if config["monitor"] not in monitors:
-            reason = "cannot rank variants (losses of different anchors do not compare)"
-            reason = reason if config["monitor"] == "val/loss" else "is not a figure of this data set"
-            raise UserError(f"monitor={config['monitor']} {reason}: {suggest(str(config['monitor']), monitors)}")
-        return fingerprint
+        self._check_network(config, splits.classes)
+        scored = splits.val[: scored_images(config, batch_size, len(splits.val))]
+        config["monitor"] = checked_monitor(config["monitor"], splits.scoring, scored)
+        return splits.fingerprint
+
+    def shown(self, run: Run) -> list[RenderableType]:
+        shown = super().shown(run)
+        if run.metrics.get("epoch") == 0:
+            shown.append("Every epoch scored below the starting checkpoint, so best.ckpt keeps its weights.")
+        return shown
 
     def _check_network(self, config: Config, classes: list[str]) -> None:
         settings = config["backbone"], config["data"]["size"], config["checkpoint"]

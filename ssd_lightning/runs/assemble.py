@@ -17,8 +17,10 @@ from ssd_lightning.data import DetectionDataModule
 from ssd_lightning.model import Backbone
 from ssd_lightning.runs.checkpoint import Checkpoint
 from ssd_lightning.runs.config import Config, build, ranks
+from ssd_lightning.runs.lineage import seen_images
 from ssd_lightning.runs.transfer import backbone_from, load_head
 from ssd_lightning.training import Recipe, SSDModule
+from ssd_lightning.training.gpus import tolerate_broken_driver
 from ssd_lightning.training.randomness import own_stream
 
 # Run folders, their loggers and the live display do these jobs, for each member of a group.
@@ -32,8 +34,7 @@ _REPLACED = {
 
 def training_data(config: Config) -> DetectionDataModule:
     start, augment = start_of(config), build(config["augment"], "augment")
-    held_out = start.held_out if start else []
-    return build(config["data"], "data", augment=augment, shuffle_seed=config["seed"], held_out=held_out)
+    return build(config["data"], "data", augment=augment, shuffle_seed=config["seed"], **seen_images(start))
 
 
 def backbone(config: Config) -> tuple[Backbone, list[str]]:
@@ -81,6 +82,8 @@ def trainer(
     """Its ranks, if it has several, are already running: `cluster` or the environment says which this one is."""
     _hush()
     settings = config["trainer"]
+    if settings.get("accelerator") == "cpu":
+        tolerate_broken_driver()
     if ranks(config) > 1 and settings.get("strategy", "auto") in ("auto", "ddp"):
         # The grids may leave the last stages of a trainable backbone unused.
         given["strategy"] = DDPStrategy(find_unused_parameters=not config["backbone"].get("frozen"))

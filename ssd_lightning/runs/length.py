@@ -18,7 +18,6 @@ def settle_length(trainer: Config, images: int) -> Config:
         by_steps = trainer.get("max_steps", -1) != -1
         epochs = -1 if by_steps else min(max(round(900 / math.sqrt(images)), _FEWEST), _MOST)
     if every == "auto":
-        # With these a training may end at any epoch, and what was not scored would be lost.
-        open_ended = any(map(trainer.get, ("max_time", "callbacks", "val_check_interval")))
-        every = max(1, epochs // _VALIDATIONS) if isinstance(epochs, int) and not open_ended else 1
+        within_epochs = trainer.get("val_check_interval")
+        every = max(1, epochs // _VALIDATIONS) if isinstance(epochs, int) and not within_epochs else 1
     return trainer | {"max_epochs": epochs, "check_val_every_n_epoch": every}

@@ -25,7 +25,7 @@ class Picture:
 
 @dataclass
 class Outcome:
-    """How a run ended. One that diverged or failed has no metrics or pictures."""
+    """How a run ended. One that did not finish has no metrics or pictures."""
 
     status: Status
     metrics: Figures
@@ -53,13 +53,29 @@ class Logger:
     """Logs nowhere: every run folder has its `history.csv` and `metrics.json` anyway.
 
     `update` and `finish` get the whole history, a row for each epoch, so that a logger can catch up after a resume.
+
+    Attributes:
+        images: How many pictures of validation images it wants in its run's outcome.
+        stop_requested: The user has asked, through the logger's service, for its run to stop. Any thread may set it.
     """
+
+    images = 0
+    stop_requested = False
+
+    def check(self) -> None:
+        """Raises a `UserError` if its service refuses the user. Called in the command's process, with no run."""
+
+    def start(self, run: Run) -> None:
+        """The run is about to train, or to resume."""
 
     def update(self, run: Run, history: Sequence[Figures]) -> None:
         """An epoch has ended and its checkpoint is on the disk."""
 
     def finish(self, run: Run, history: Sequence[Figures], outcome: Outcome) -> None:
         """The run has ended."""
+
+    def close(self) -> None:
+        """The process is done with the run. Unless `finish` came first, an error or an interrupt cut the run short."""
 
     def conclude(self, summary: Summary) -> None:
         """The sweep has ended. Called in the command's own process, on a logger that has no run."""

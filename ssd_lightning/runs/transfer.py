@@ -9,6 +9,19 @@ from ssd_lightning.errors import listing
 from ssd_lightning.model import Backbone, MultiScaleHead
 from ssd_lightning.runs.checkpoint import Checkpoint
 from ssd_lightning.runs.config import Config, build, without
+from ssd_lightning.settings import pair
+
+
+def is_same_detector(checkpoint: Checkpoint, config: Config, classes: Sequence[str]) -> bool:
+    """Whether a training with this config and these classes starts with the checkpoint's own predictions."""
+
+    def detector(settings: Config) -> list[object]:
+        backbone = without(settings["backbone"], "frozen")
+        head = without(settings["head"], "dropout", "input_dropout")
+        background = build(settings["loss"], "loss").background
+        return [backbone, head, settings["anchors"], settings["coder"], background, pair(settings["data"]["size"])]
+
+    return set(classes) == set(checkpoint.categories) and detector(config) == detector(checkpoint.config)
 
 
 def backbone_from(checkpoint: Checkpoint, config: Config) -> tuple[Backbone, list[str]]:

@@ -1,24 +1,33 @@
 """Weights & Biases. No other module knows about it."""
 
 import html
+import math
 import os
 import shutil
+import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import wandb
 
 from ssd_lightning.errors import UserError, describe
+from ssd_lightning.runs.checkpoint import Checkpoint
 from ssd_lightning.runs.config import label, leaves
 from ssd_lightning.runs.folder import Figures, Run
 from ssd_lightning.runs.loggers import Logger, Outcome, Picture, Summary
-from ssd_lightning.settings import Positive, checked
+from ssd_lightning.runs.redaction import redacted, without_paths
+from ssd_lightning.settings import Positive, Whole, checked
 from ssd_lightning.structures import Detections
 
 Mode = Literal["online", "offline"]
+
+
+_CHECK_SECONDS = 5  # a check that gets no answer is skipped, so it does not wait long
 
 
 class WandbLogger(Logger):
@@ -33,6 +42,7 @@ class WandbLogger(Logger):
         offline: Even with a login.
         checkpoints: Log each `best.ckpt` as an artifact.
         patience: Seconds to wait for the service, at the start and at the end.
+        images: How many validation images to upload, with their boxes.
     """
 
     @checked
@@ -45,6 +55,7 @@ class WandbLogger(Logger):
         offline: bool = False,
         checkpoints: bool = False,
         patience: Positive = 30,
+        images: Whole = 0,
     ) -> None:
         self.project, self.entity, self.group, self.tags, self.patience = project, entity, group, tags, patience
         for key, setting in (("project", {"project": project}), ("tags", {"run_tags": tuple(tags)})):
@@ -52,53 +63,115 @@ class WandbLogger(Logger):
                 wandb.Settings.model_validate(setting)
             except (wandb.Error, ValueError) as error:
                 raise UserError(f"is refused by W&B ({describe(error)}): change it.", key) from None
-        self.offline, self.checkpoints = offline, checkpoints
-        self._live: Any = None
+        self.offline, self.checkpoints, self.images = offline, checkpoints, images
+        self._live: Any = None  # the online run, while it is open
+        self._next_epoch = 0  # the first that it lacks
         self._went_online = False
 
+    def check(self) -> None:
+        if self.offline:
+            return
+        with _temporary_service():
+            try:
+                if _logged_in():
+                    self._check_entity(wandb.Api(timeout=math.ceil(min(self.patience, _CHECK_SECONDS))))
+            except wandb.errors.AuthenticationError as error:
+                # W&B raises this for a service that does not answer too, with that failure as the cause.
+                response = getattr(error.__cause__, "response", None)
+                if error.__cause__ is None or getattr(response, "http_status", None) == HTTPStatus.UNAUTHORIZED:
+                    raise UserError(
+                        f"W&B refuses your API key ({describe(error)}): correct WANDB_API_KEY, "
+                        "run 'wandb login --relogin', or add logger.offline=true."
+                    ) from None
+
+    def start(self, run: Run) -> None:
+        self._connect(_heading(run))
+
     def update(self, run: Run, history: Sequence[Figures]) -> None:
-        self._online(_heading(run), lambda live: _log(live, history))
+        if self._live is not None:
+            with _survived():
+                self._log(self._live, history)
 
     def finish(self, run: Run, history: Sequence[Figures], outcome: Outcome) -> None:
         def write(live: Any) -> None:
-            _log(live, history)
+            self._log(live, history)
             if self.checkpoints and outcome.status == "finished":
-                artifact = wandb.Artifact(f"detector-{run.tracking_id}", "model", metadata=dict(run.swept))
-                artifact.add_file(str(run.best), skip_cache=True, policy="immutable")
-                live.log_artifact(artifact)
+                live.log_artifact(_artifact(run))
             _log_outcome(live, outcome)
 
-        self._whole(_heading(run), write)
+        self._finish(_heading(run), write)
+
+    def close(self) -> None:
+        live, self._live = self._live, None
+        if live is not None:
+            with _survived():
+                live.finish(exit_code=1)
 
     def conclude(self, summary: Summary) -> None:
         heading = _Heading(summary.folder, summary.id, "summary", summary.folder.name, "summary", dict)
-        self._whole(heading, lambda live: _log_summary(live, summary))
+        with _survived():
+            self._connect(heading)
+        self._finish(heading, lambda live: _log_summary(live, summary))
 
-    def _whole(self, heading: "_Heading", write: Callable[[Any], None]) -> None:
+    def _check_entity(self, api: Any) -> None:
+        """Whether an entity that exists takes this user's runs shows only when one is opened."""
+        entity, unknown = self.entity or _settings().entity, False
+        with suppress(Exception):  # no answer is no refusal
+            try:
+                if entity and entity != api.default_entity:
+                    api.team(entity)
+            except KeyError:  # what W&B's client makes of the answer that there is no such entity
+                unknown = True
+        if unknown:
+            raise UserError(f"W&B has no user or team named {entity}: correct logger.entity or WANDB_ENTITY.")
+
+    def _connect(self, heading: "_Heading") -> None:
+        """Opens the online run, if there is a login and the service answers. A refusal raises a `UserError`."""
+        global _unreachable
+        if self.offline or _unreachable:
+            return
+        started = time.monotonic()
+        try:
+            if _logged_in():
+                self._went_online = True
+                self._live = self._open(heading, "online")
+                self._next_epoch = self._live.step
+        except Exception as error:
+            # W&B retries whatever may pass until its time is up, so an error that comes sooner is a refusal.
+            if isinstance(error, wandb.errors.CommError) and time.monotonic() - started < self.patience:
+                raise UserError(
+                    f"W&B refuses this run ({describe(error)}): check logger.entity, logger.project and your API key, "
+                    "or add logger.offline=true."
+                ) from None
+            traceback.print_exc()
+            _unreachable = True
+
+    def _finish(self, heading: "_Heading", write: Callable[[Any], None]) -> None:
+        """`write` logs all that is left and finishes the run: the online one, or failing that an offline one."""
         with _staging_in(heading.folder / "wandb"):
-            if self._online(heading, write):
-                return
+            if self._live is not None:
+                with _survived():
+                    write(self._live)
+                    self._live = None
+                    return
+                self.close()
             with _survived():
                 if _settings().mode != "disabled":
                     for stale in heading.folder.glob("wandb/offline-run-*"):
                         shutil.rmtree(stale)
-                    write(self._open(heading, "offline"))
+                    self._live, self._next_epoch = self._open(heading, "offline"), 0
+                    write(self._live)
+                    self._live = None
+            self.close()
 
-    def _online(self, heading: "_Heading", write: Callable[[Any], None]) -> bool:
-        """Whether the service took it."""
-        global _unreachable
-        if self.offline or _unreachable:
-            return False
-        with _survived():
-            if self._live is None:
-                if _settings().mode != "online" or not wandb.login(prompt=False, verify=False):
-                    return False
-                self._went_online = True
-                self._live = self._open(heading, "online")
-            write(self._live)
-            return True
-        _unreachable = True
-        return False
+    def _log(self, live: Any, history: Sequence[Figures]) -> None:
+        for row in history:
+            if (epoch := int(row["epoch"])) >= self._next_epoch:
+                live.log(dict(row), step=epoch, commit=True)
+                self._next_epoch = epoch + 1
+
+    def _request_stop(self) -> None:
+        self.stop_requested = True
 
     def _open(self, heading: "_Heading", mode: Mode) -> Any:
         settings = wandb.Settings(
@@ -113,6 +186,9 @@ class WandbLogger(Logger):
             x_disable_machine_info=True,
             x_save_requirements=False,
             disable_git=True,
+            save_code=False,
+            program="ssd",  # by default its absolute path
+            stop_fn=self._request_stop,  # by default W&B interrupts the process, with all of its runs
         )
         agents_run = _settings().sweep_id and _settings().run_id  # a sweep agent names its run
         # W&B does not free the id of an online run that it failed to open or finish.
@@ -133,7 +209,7 @@ class WandbLogger(Logger):
         )
 
 
-_unreachable = False  # spares the other runs of this process the wait
+_unreachable = False  # spares the runs that this process has yet to open the wait
 
 
 class _Heading(NamedTuple):
@@ -146,13 +222,14 @@ class _Heading(NamedTuple):
 
 
 def _heading(run: Run) -> _Heading:
-    return _Heading(run.folder, run.tracking_id, run.name, run.sweep, "train", lambda: columns(run))
+    name = replace(run, swept=redacted(run.swept)).name
+    return _Heading(run.folder, run.tracking_id, name, run.sweep, "train", lambda: columns(run))
 
 
 def columns(run: Run) -> dict[str, Any]:
     """The config under its dotted keys. A list cannot be an axis, so it becomes a label, with numbers beside it."""
     flat = {}
-    for key, value in (dict(leaves(run.config)) | run.swept).items():
+    for key, value in redacted(dict(leaves(run.config)) | run.swept).items():
         flat[key] = label(value) if isinstance(value, list) else value
         if value and isinstance(value, list) and all(isinstance(entry, int | float) for entry in value):
             flat |= {f"{key}_count": len(value), f"{key}_min": min(value), f"{key}_max": max(value)}
@@ -185,10 +262,27 @@ def _settings() -> Any:
     return wandb.setup(wandb.Settings(silent=True)).settings
 
 
-def _log(live: Any, history: Sequence[Figures]) -> None:
-    for row in history:
-        if row["epoch"] >= live.step:
-            live.log(dict(row), step=int(row["epoch"]), commit=True)
+def _logged_in() -> bool:
+    return _settings().mode == "online" and wandb.login(prompt=False, verify=False)
+
+
+@contextmanager
+def _temporary_service() -> Iterator[None]:
+    """Ends W&B's helper process again, unless it ran before. Workers would inherit it, and each needs its own."""
+    ours = "WANDB_SERVICE" not in os.environ
+    try:
+        yield
+    finally:
+        if ours:
+            wandb.teardown()
+
+
+def _artifact(run: Run) -> Any:
+    copy = run.folder / "wandb" / run.best.name
+    without_paths(Checkpoint.load(run.best, trust=True)).save(copy)
+    artifact = wandb.Artifact(f"detector-{run.tracking_id}", "model", metadata=redacted(run.swept))
+    artifact.add_file(str(copy), skip_cache=True, policy="immutable")
+    return artifact
 
 
 def _log_outcome(live: Any, outcome: Outcome) -> None:
@@ -197,19 +291,20 @@ def _log_outcome(live: Any, outcome: Outcome) -> None:
         # A key for each image, so that its panel shows that image across the runs.
         live.log({f"examples/{number}": _image(picture, names) for number, picture in enumerate(outcome.pictures)})
     live.summary.update(outcome.metrics | {"status": outcome.status})
-    live.finish(exit_code=int(outcome.status != "finished"))
+    live.finish(exit_code=int(outcome.status not in ("finished", "stopped")))
 
 
 def _log_summary(live: Any, summary: Summary) -> None:
     from plotly.graph_objects import Figure
 
-    names = list(dict.fromkeys(name for row in summary.rows for name in row))
-    cells = [[row.get(name) for name in names] for row in summary.rows]
+    rows, conclusion, figures = redacted([summary.rows, summary.conclusion, summary.plots])
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    cells = [[row.get(name) for name in names] for row in rows]
     table = wandb.Table(list(names), cells, allow_mixed_types=True)
-    words = wandb.Html("".join(f"<p>{html.escape(line)}</p>" for line in summary.conclusion))
-    plots = {f"report/{name}": wandb.Plotly(Figure(plot, _validate=False)) for name, plot in summary.plots.items()}
+    words = wandb.Html("".join(f"<p>{html.escape(line)}</p>" for line in conclusion))
+    plots = {f"report/{name}": wandb.Plotly(Figure(plot, _validate=False)) for name, plot in figures.items()}
     live.log({"conclusion/words": words, "conclusion/variants": table} | plots)
-    live.notes = " ".join(summary.conclusion)
+    live.notes = " ".join(conclusion)
     live.finish()
 
 

@@ -14,12 +14,15 @@ from ssd_lightning.evaluation import Scorer
 from ssd_lightning.evaluation.scorer import headline_figures
 from ssd_lightning.inference.exported import Exported, open_detector
 from ssd_lightning.runs import assemble
+from ssd_lightning.runs.checkpoint import Card
 from ssd_lightning.runs.config import Config, build
 from ssd_lightning.runs.evidence import Witness
 from ssd_lightning.runs.folder import Figures, Group, Run
+from ssd_lightning.runs.lineage import seen_images
 from ssd_lightning.training import SSDModule
 from ssd_lightning.work.examiner import Examiner
 from ssd_lightning.work.finish import finish
+from ssd_lightning.work.latency import WaitForTiming
 from ssd_lightning.work.progress import ProgressFile
 
 
@@ -36,7 +39,7 @@ def evaluate_group(
         _score_saved(runs[0])
         return
     checkpoint = open_detector(Path(config["checkpoint"]), config["trust"] is True)
-    data = build(config["data"], "data", classes=list(checkpoint.categories), held_out=checkpoint.held_out)
+    data = scored_data(config, checkpoint)
     if isinstance(checkpoint, Exported):
         release_device()
         for run in runs:
@@ -48,7 +51,7 @@ def evaluate_group(
     checkpoint.fill(member.head, checkpoint.head)
     member.settings = [build(run.config["nms"], "nms") for run in runs]
     data.validates_on = config["split"]
-    trainer = assemble.trainer(config, [ProgressFile(group.progress)], cluster=cluster)
+    trainer = assemble.trainer(config, [ProgressFile(group.progress), WaitForTiming()], cluster=cluster)
     trainer.validate(module, data, verbose=False)
     if member.stop:
         raise UserError(f"{config['checkpoint']} gives outputs that are not finite: try trainer.precision=32-true.")
@@ -61,6 +64,11 @@ def evaluate_group(
     for index, run in enumerate(runs):
         examiner.write(run, _monitor(config, scoring), member, index)
         _finish(run, member.figures[index], examiner.costs(member))
+
+
+def scored_data(config: Config, card: Card) -> DetectionDataModule:
+    """Returns the data with the detector's classes. None of the images that it was trained on is held out."""
+    return build(config["data"], "data", classes=list(card.categories), **seen_images(card))
 
 
 def saved_split(config: Config) -> tuple[DetectionDataModule, str]:

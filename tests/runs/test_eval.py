@@ -61,7 +61,9 @@ def test_a_sweep_of_nms_is_one_forward_pass(ssd, trained, monkeypatch):
     from ssd_lightning.work.evaluate import evaluate_group
 
     [group], seen, forward = Path("o/groups").iterdir(), [], Backbone.forward
-    monkeypatch.setattr(Backbone, "forward", lambda self, images: seen.append(len(images)) or forward(self, images))
+    monkeypatch.setattr(
+        Backbone, "forward", lambda self, images, *taps: seen.append(len(images)) or forward(self, images, *taps)
+    )
     evaluate_group(Group.read(group.resolve()))
     assert sum(seen) - seen.count(1) == 64  # single images measure the maps and the latency
 

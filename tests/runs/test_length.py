@@ -16,7 +16,8 @@ from tests.helpers import TINY, composed, table
         ((), 118_000, 8, 1),
         (("trainer.max_epochs=3",), 160, 3, 1),
         (("trainer.max_steps=100000",), 160, -1, 1),
-        (("trainer.max_time='00:00:05:00'",), 160, 71, 1),
+        (("trainer.max_time='00:00:05:00'",), 160, 71, 5),
+        (("trainer.callbacks=[{_target_:pytorch_lightning.Callback}]",), 160, 71, 5),
         (("trainer.check_val_every_n_epoch=2",), 160, 71, 2),
     ],
 )

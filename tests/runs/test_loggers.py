@@ -1,16 +1,28 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ssd_lightning.runs.folder import write_csv
+from ssd_lightning.runs.redaction import redacted
 from tests.helpers import TINY, metrics, table
+from tests.runs.scenes import write_scenes
 from tests.runs.wandb_files import offline_run
 
 
 def test_with_no_login_each_variant_gets_a_whole_offline_wandb_run(ssd):
-    ssd("train", "-m", *TINY, "logger=wandb", "anchors.grids=[4],[4,2,1]", "nms.iou=0.45,0.6", "out=my-sweep")
+    ssd(
+        "train",
+        "-m",
+        *TINY,
+        "logger=wandb",
+        "anchors.grids=[4],[4,2,1]",
+        "nms.iou=0.45,0.6",
+        "logger.images=7",
+        "out=my-sweep",
+    )
     folders = [Path("my-sweep") / row["run"] for row in table("my-sweep/results.csv")]
     logged = [offline_run(folder) for folder in folders]
     assert len({one.run.run_id for one in logged}) == 4
@@ -26,9 +38,9 @@ def test_with_no_login_each_variant_gets_a_whole_offline_wandb_run(ssd):
     assert metrics(folder).items() <= last.summary.items()
     assert last.exit_codes == [0]
 
-    assert len(list(last.files.glob("media/images/**/*.jpg"))) == 6
+    assert len(list(last.files.glob("media/images/**/*.jpg"))) == 7
     layers = [json.loads(path.read_text()) for path in last.files.glob("media/metadata/**/*.json")]
-    assert len(layers) == 12
+    assert len(layers) == 14
     assert {box["domain"] for layer in layers for box in layer["box_data"]} == {"pixel"}
 
     summary = offline_run(Path("my-sweep"))
@@ -41,10 +53,36 @@ def test_with_no_login_each_variant_gets_a_whole_offline_wandb_run(ssd):
     assert any("nms.iou" in path.name for path in summary.files.glob("media/plotly/**/*.json"))
 
 
-def test_a_checkpoint_is_an_artifact_on_request(ssd):
-    ssd("train", *TINY, "logger=wandb", "logger.checkpoints=true", "out=o")
+def test_a_checkpoint_is_an_artifact_on_request_and_holds_no_path(ssd, tmp_path):
+    root = write_scenes(tmp_path / "scenes", range(10))
+    ssd("train", *TINY, f"data.root={root}", "logger=wandb", "logger.checkpoints=true", "out=o")
     [artifact] = offline_run(Path("o")).artifacts
-    assert [Path(entry.local_path) for entry in artifact.manifest.contents] == [Path("o/best.ckpt").resolve()]
+    [file] = (Path(entry.local_path) for entry in artifact.manifest.contents)
+    assert str(tmp_path).encode() not in file.read_bytes()
+    assert "add data.root=DIR" in ssd("eval", f"checkpoint={file}", status=2).err
+    ssd("eval", f"checkpoint={file}", f"data.root={root}", "out=scored")
+    assert metrics("scored").items() <= metrics("o").items()
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("{home}/sets/bccd", "bccd#"),
+        ("{home}/my sets", "my sets#"),
+        ("{home}/first/best.ckpt", "first/best.ckpt#"),
+        ("#1 (data.root={home}/voc seed=1)", "#1 (data.root=voc# seed=1)"),
+        ("[{home}/a,{home}/b]", "[a#,b#]"),
+        ("OSError: No such file: '{home}/a b/c.jpg'", "OSError: No such file: 'c.jpg#'"),
+        ("<b>AP</b> / ms for val/ap//m/01g317 or /m/01g317", "<b>AP</b> / ms for val/ap//m/01g317 or /m/01g317"),
+    ],
+)
+def test_a_path_becomes_its_name_and_other_text_stays(tmp_path, text, expected):
+    (tmp_path / "my sets").mkdir()
+    assert re.sub("#[0-9a-f]{4}", "#", redacted(text.format(home=tmp_path))) == expected
+
+
+def test_different_paths_with_one_name_stay_different(tmp_path):
+    assert redacted(f"{tmp_path}/a/train") != redacted(f"{tmp_path}/b/train")
 
 
 def test_tensorboard_gets_the_curves(ssd):

@@ -3,15 +3,20 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import wandb
 import yaml
 
-from tests.helpers import TINY, metrics, table
+from ssd_lightning.runs.folder import Run
+from ssd_lightning.runs.loggers import Outcome
+from ssd_lightning.runs.wandb_logger import WandbLogger
+from tests.helpers import TINY, assert_same, composed, metrics, table, weights
+from tests.runs.scenes import write_scenes
 from tests.runs.wandb_files import offline_run
-from tests.runs.wandb_server import WandbServer
+from tests.runs.wandb_server import KEY, WandbServer
 from tests.sweep.processes import ROOT, Command
 
 SWEEP = ("train", "-m", *TINY, "logger=wandb", "anchors.k=1,3", "out=o")
@@ -24,7 +29,7 @@ def server(monkeypatch):
     monkeypatch.delenv("WANDB_SERVICE", raising=False)
     with WandbServer() as server:
         monkeypatch.setenv("WANDB_BASE_URL", server.url)
-        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+        monkeypatch.setenv("WANDB_API_KEY", KEY)
         yield server
         wandb.teardown()
         server.shutdown()
@@ -90,3 +95,93 @@ def test_a_sweep_agent_drives_the_command(ssd, server):
     assert yaml.safe_load((run / "config.yaml").read_text())["anchors"]["zoom"] == 2.5
     assert server.runs["trial"]["sweep"] == "s"
     assert server.summary("trial")[sweep["metric"]["name"]] == metrics(run)["val/voc07_map"]
+
+
+def test_wandb_gets_no_pixels_and_no_paths(ssd, server, tmp_path):
+    roots = [write_scenes(tmp_path / folder / "scenes", range(start, 10)) for start, folder in enumerate("ab")]
+    ssd("train", "-m", *TINY, "logger=wandb", f"data.root={roots[0]},{roots[1]}", "out=o")
+    sent = b"\n".join(server.bodies)
+    assert b"conclusion/variants" in sent
+    assert b"val/voc07_map" in sent
+    assert b"examples/" not in sent
+    assert b"\xff\xd8\xff" not in sent  # how a JPEG starts
+    for private in (tmp_path.parent, ROOT, sys.prefix):
+        assert str(private).encode() not in sent
+    assert len({run["displayName"] for run in server.runs.values()}) == 3
+
+
+@pytest.mark.parametrize(
+    ("key", "entity", "message"),
+    [
+        ("1" * 40, "lab", "W&B refuses your API key"),
+        ("short", "lab", "W&B refuses your API key"),
+        (KEY, "lba", "no user or team named lba"),
+        (KEY, "strangers", "check logger.entity"),
+    ],
+)
+def test_a_bad_key_or_entity_is_named_before_training(ssd, server, monkeypatch, key, entity, message):
+    monkeypatch.setenv("WANDB_API_KEY", key)
+    assert message in ssd("train", *TINY, "logger=wandb", f"logger.entity={entity}", "out=o", status=2).err
+    assert not Path("o/last.ckpt").exists()
+
+
+def test_an_error_in_training_finishes_the_live_run(ssd, server):
+    Path("fault").touch()
+    faulty = ("matcher._target_=tests.faults.Faulty", "matcher.fault=error", "matcher.after=5")
+    with pytest.raises(ZeroDivisionError):
+        ssd("train", *TINY, "logger=wandb", *faulty, "out=o")
+    assert server.exit_codes == {Run.read(Path("o")).tracking_id: 1}
+
+
+def started(folder):
+    folder.mkdir()
+    run, logger = Run(folder, folder.name, "sweep", {}), WandbLogger()
+    run.write_config(composed())
+    logger.start(run)
+    return run, logger
+
+
+def test_a_failure_in_one_live_run_leaves_the_others_online(server, tmp_path):
+    (broken, its_logger), (run, logger) = started(tmp_path / "a"), started(tmp_path / "b")
+    its_logger.update(broken, [{"epoch": 1, (): "W&B takes only strings as keys"}])
+    logger.finish(run, [{"epoch": 1}], Outcome("finished", {}, [], []))
+    its_logger.close()
+    assert server.exit_codes == {run.tracking_id: 0, broken.tracking_id: 1}
+    assert epochs(server.history(run.tracking_id)) == [1]
+
+
+def test_the_step_is_asked_for_once(server, tmp_path, monkeypatch):
+    asked, step = [], wandb.Run.step
+    monkeypatch.setattr(wandb.Run, "step", property(lambda live: asked.append(1) or step.fget(live)))
+    run, logger = started(tmp_path / "a")
+    history = [{"epoch": epoch} for epoch in range(4)]
+    for length in range(4):
+        logger.update(run, history[:length])
+    logger.finish(run, history, Outcome("finished", {}, [], []))
+    assert (len(asked), epochs(server.history(run.tracking_id))) == (1, [0, 1, 2, 3])
+
+
+def await_three_stops(callback, trainer, module):
+    """Holds the second epoch back until W&B has passed on the stops, which it learns of as it uploads the first."""
+    [tracker] = (each for each in trainer.callbacks if hasattr(each, "loggers"))
+    deadline = time.monotonic() + 60
+    while trainer.current_epoch == 1 and sum(logger.stop_requested for logger in tracker.loggers.values()) < 3:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_the_stop_button_stops_that_variant_alone(ssd, server, monkeypatch):
+    """Two trainings have two NMS settings each. One run of the first is stopped, and both runs of the second."""
+    settings = (*TINY, "anchors.k=1,3", "nms.iou=0.4,0.6")
+    server.stopped = {"anchors.k=1 nms.iou=0.4", "anchors.k=3 nms.iou=0.4", "anchors.k=3 nms.iou=0.6"}
+    with monkeypatch.context() as patch:
+        patch.setattr("ssd_lightning.commands.train.Train.light", True)  # so that it trains in this process
+        patch.setattr("ssd_lightning.work.progress.ProgressFile.on_train_epoch_start", await_three_stops)
+        patch.setitem(wandb.sdk.lib.run_stopping.RunStopChecker.__init__.__kwdefaults__, "poll_interval", 0.1)
+        ssd("train", "-m", *settings, "logger=wandb", "out=o")
+    rows = table("o/results.csv")
+    assert [row["status"] for row in rows] == ["stopped", "finished", "stopped", "stopped"]
+    assert set(server.exit_codes) == set(server.runs)
+    ssd("train", *TINY, "anchors.k=1", "out=alone")
+    assert_same(weights(Path("o") / rows[1]["run"]), weights("alone"))
+    assert "Trainings: 0" in ssd("train", "-m", *settings, "out=o").out

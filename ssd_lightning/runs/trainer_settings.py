@@ -1,0 +1,97 @@
+"""Checks of the Trainer's arguments that Lightning accepts, and then fails on or misreads during the training."""
+
+import math
+from functools import partial
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from ssd_lightning.errors import UserError
+from ssd_lightning.runs.config import Config, ranks
+from ssd_lightning.settings import checked
+
+# Strict, because Lightning gets the values as they were typed.
+_Count = Annotated[int, Field(strict=True, gt=0)]
+_Whole = Annotated[int, Field(strict=True, ge=0)]
+_Limit = Annotated[int, Field(strict=True, ge=-1)]  # -1 stands for no limit
+_Positive = Annotated[float, Field(strict=True, gt=0)]
+_NonNegative = Annotated[float, Field(strict=True, ge=0)]
+
+
+@checked
+def _schema(
+    max_epochs: _Limit | None = None,
+    max_steps: _Limit = -1,
+    min_epochs: _Whole | None = None,
+    min_steps: _Whole | None = None,
+    max_time: Annotated[str, Field(strict=True)] | dict[str, _NonNegative] | None = None,
+    limit_train_batches: _Positive | None = None,
+    limit_val_batches: _Positive | None = None,
+    overfit_batches: _NonNegative = 0,
+    val_check_interval: _Positive | Annotated[str, Field(strict=True)] | dict[str, _NonNegative] | None = None,
+    check_val_every_n_epoch: _Count | None = 1,
+    num_sanity_val_steps: _Limit | None = None,
+    log_every_n_steps: _Whole | None = None,
+    accumulate_grad_batches: _Count = 1,
+    gradient_clip_val: _NonNegative | None = None,
+    **others: Any,
+) -> None:
+    """Its signature says what each argument may be."""
+
+
+def check_trainer(trainer: Config) -> None:
+    """Raises a `UserError` that names the first argument of the wrong type or range."""
+    try:
+        _schema(**trainer)
+    except UserError as error:
+        raise error.within("trainer") from None
+
+
+def fitted_to_splits(config: Config, batch_size: int, val_images: int, train_images: int | None = None) -> Config:
+    """Returns the `trainer` settings with one batch in place of a fraction of a split that would round down to none."""
+    trainer = dict(config["trainer"])
+    batches = partial(_batches, config, batch_size)
+
+    def at_least_one(key: str, images: int) -> None:
+        if trainer.get(key) and _limited(batches(images), trainer[key]) == 0:
+            trainer[key] = 1
+
+    at_least_one("limit_val_batches", val_images)
+    if train_images is None:
+        return trainer
+    at_least_one("limit_train_batches", train_images)
+    if trainer.get("overfit_batches"):
+        # Lightning applies it to the validation split too, where a count cannot round down.
+        trainer["overfit_batches"] = max(1, _limited(batches(train_images), trainer["overfit_batches"]))
+    limit = trainer.get("overfit_batches") or trainer.get("limit_train_batches")
+    _check_interval(trainer, _limited(batches(train_images), limit))
+    return trainer
+
+
+def scored_images(config: Config, batch_size: int, val_images: int) -> int:
+    """Returns how many images a validation scores: the first of the split, if the Trainer limits its batches."""
+    trainer = config["trainer"]
+    limit = trainer.get("overfit_batches") or trainer.get("fast_dev_run") or trainer.get("limit_val_batches")
+    return min(val_images, batch_size * _limited(_batches(config, batch_size, val_images), limit))
+
+
+def _batches(config: Config, batch_size: int, images: int) -> int:
+    devices = ranks(config)
+    return math.ceil(math.ceil(images / devices) / max(1, batch_size // devices))
+
+
+def _limited(batches: int, limit: float | None) -> int:
+    """Returns how many of `batches` Lightning runs under a limit: a fraction up to 1.0, or else a count."""
+    if limit is None:
+        return batches
+    return int(batches * limit) if isinstance(limit, float) and limit <= 1 else min(batches, int(limit))
+
+
+def _check_interval(trainer: Config, batches: int) -> None:
+    interval = trainer.get("val_check_interval")
+    within_epochs = trainer.get("check_val_every_n_epoch", 1) is not None
+    if within_epochs and isinstance(interval, int | float) and interval > batches:
+        raise UserError(
+            f"trainer.val_check_interval={interval} is more than the {batches} batches of an epoch: lower it, "
+            "or count batches across epochs with trainer.check_val_every_n_epoch=null."
+        )
