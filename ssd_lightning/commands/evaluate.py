@@ -7,7 +7,7 @@ from ssd_lightning.commands.detector import DetectorCommand, require_same_holdou
 from ssd_lightning.data.detections import detection_files, read_detections
 from ssd_lightning.errors import UserError
 from ssd_lightning.files import digest, file_digest
-from ssd_lightning.inference.exported import Exported, open_detector
+from ssd_lightning.inference.exported import Exported, nms_settings, open_detector
 from ssd_lightning.pretrained import locate
 from ssd_lightning.runs.checkpoint import Card
 from ssd_lightning.runs.config import Config, build, merged, without
@@ -55,6 +55,8 @@ class Eval(DetectorCommand):
         if config["detections"]:
             return self._once(lambda: self._read_saved(config), config)
         checkpoint = self._checkpoint(config)
+        if isinstance(checkpoint, Exported):
+            nms_settings(build(config["nms"], "nms"))  # refuses an NMS that the file cannot run
 
         def read() -> tuple[str, int, dict[str, int]]:
             data = scored_data(config, checkpoint)

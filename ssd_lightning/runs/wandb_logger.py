@@ -258,7 +258,6 @@ def _staging_in(folder: Path) -> Iterator[None]:
 
 
 def _settings() -> Any:
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # offline means that nothing leaves the machine
     return wandb.setup(wandb.Settings(silent=True)).settings
 
 

@@ -141,7 +141,7 @@ class Recorder(pl.Callback):
             score=_UNTUNED_SCORE,
             epoch=epoch,
             head=member.head.state_dict(),
-            backbone=self._checksum or self.module.backbone.state_dict(),
+            backbone=self._checksum or self.module.backbone_of(member).state_dict(),
             held_out=self._held_out,
             trained_on=self._trained_on,
             default_caps=self.default_caps,

@@ -124,7 +124,7 @@ def _score_best_weights(trainer: pl.Trainer, data: DetectionDataModule, recorder
         member.ema = None
         member.head.load_state_dict(best.head)
         if not isinstance(best.backbone, str):
-            module.backbone.load_state_dict(best.backbone)
+            module.backbone_of(member).load_state_dict(best.backbone)
         settings = [build(run.config["nms"], "nms") for run in group.waiting(runs)]
         unscored |= member not in recorder.just_saved or settings != member.settings
         member.settings = settings

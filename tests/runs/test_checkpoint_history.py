@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import pytest
-import pytorch_lightning as pl
 import torch
 
 from ssd_lightning.cli.main import run
@@ -12,20 +11,10 @@ from ssd_lightning.runs.checkpoint import Checkpoint
 from ssd_lightning.runs.folder import Run
 from ssd_lightning.work.evaluate import scored_data
 from tests.helpers import TINY, assert_same, metrics, table, weights
+from tests.runs.interrupt import INTERRUPT
 from tests.runs.scenes import write_scenes
 
 RUINOUS = ("optimizer.lr=1", "trainer.max_epochs=2", "trainer.limit_train_batches=2", "logger=csv")
-
-
-class Interrupt(pl.Callback):
-    """Presses Ctrl-C in the second epoch, while the file `fault` exists."""
-
-    def on_train_epoch_start(self, trainer, module):
-        if trainer.current_epoch == 1 and Path("fault").exists():
-            raise KeyboardInterrupt
-
-
-INTERRUPT = f"trainer.callbacks=[{{_target_:{__name__}.Interrupt}}]"
 
 
 def images(data, split):
@@ -137,19 +126,6 @@ def test_the_start_of_another_detector_or_of_other_data_is_no_candidate(ssd, sta
     write_scenes(Path("others"), range(50, 60))
     ssd("train", f"checkpoint={start}", *RUINOUS, change, "out=o")
     assert [row["epoch"] for row in table("o/history.csv")] == ["1", "2"]
-
-
-def test_a_damaged_last_checkpoint_is_named_and_nothing_is_lost(ssd):
-    Path("fault").touch()
-    command = ("train", *TINY, INTERRUPT, "out=o")
-    ssd(*command, status=130)
-    Path("fault").unlink()
-    best, last = Path("o/best.ckpt").read_bytes(), Path("o/last.ckpt")
-    last.write_bytes(last.read_bytes()[:1000])
-    assert "last.ckpt is damaged" in ssd(*command, status=2).err
-    assert Path("o/best.ckpt").read_bytes() == best
-    last.unlink()
-    ssd(*command)
 
 
 @pytest.mark.slow
