@@ -177,11 +177,10 @@ def _is_of_use(record: logging.LogRecord) -> bool:
 
 def outline_of(name: str, layers: Sequence[int] | None) -> Any:
     """Returns timm's feature extractor for this model, with no weights."""
+    options = {"out_indices": tuple(layers)} if layers else {}
     with torch.device("meta"):
         try:
-            return create_timm_model(
-                name, False, features_only=True, **{"out_indices": tuple(layers)} if layers else {}
-            )
+            return create_timm_model(name, False, features_only=True, **options)
         except BUILD_ERRORS as error:
             if not layers:
                 raise UserError(f"{name!r} gives no feature maps in timm ({error}): choose another.", "name") from None

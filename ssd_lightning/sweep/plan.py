@@ -1,6 +1,7 @@
 """Pure functions that decide which jobs share work."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -10,6 +11,7 @@ from ssd_lightning.runs.config import Config, without
 T = TypeVar("T")
 
 MEMBER_KEYS = ("anchors", "head", "matcher", "coder", "loss", "ema", "optimizer.lr", "optimizer.weight_decay")
+_MOST_TRAINED_BACKBONES = 4  # in a group, where each has its own weights, optimizer state and activations
 
 
 def plan(
@@ -23,7 +25,7 @@ def plan(
     """
     trainings = _alike(range(len(configs)), lambda job: without(configs[job], "nms"))
     shareable = _alike(trainings, lambda jobs: _shared(configs[jobs[0]]))
-    parts = [-(-len(alike) // largest) for alike in shareable]
+    parts = [math.ceil(len(alike) / _largest(configs[alike[0][0]], largest)) for alike in shareable]
     at_once = min(map(slots, configs), default=1)
     while sum(parts) % at_once:
         fullest = max(range(len(parts)), key=lambda index: len(shareable[index]) / parts[index])
@@ -35,11 +37,21 @@ def plan(
 
 
 def _shared(config: Config) -> Config:
-    """What trainings must agree on to be a group. Under float16 they would share a loss scale."""
-    frozen = config.get("backbone", {}).get("frozen") and config["trainer"]["precision"] != "16-mixed"
-    # A user's callback, such as early stopping, acts on the whole group, and so does a limit on time.
-    sharing = frozen and "optimizer" in config and not any(map(config["trainer"].get, ("callbacks", "max_time")))
-    return without(config, "nms", *(MEMBER_KEYS if sharing else ()))
+    """Returns the settings that trainings must agree on to be a group."""
+    trainer = config.get("trainer", {})
+    # Trained backbones share only their loader. That is what limits a GPU, but on a CPU it is the smaller part.
+    worthwhile = "optimizer" in config and (_is_frozen(config) or trainer.get("accelerator") == "cuda")
+    # A loss scale under float16, a user's callback such as early stopping, and a limit on time act on a whole group.
+    coupled = trainer.get("precision") == "16-mixed" or trainer.get("callbacks") or trainer.get("max_time")
+    return without(config, "nms", *(MEMBER_KEYS if worthwhile and not coupled else ()))
+
+
+def _largest(config: Config, group_size: int) -> int:
+    return group_size if _is_frozen(config) else min(group_size, _MOST_TRAINED_BACKBONES)
+
+
+def _is_frozen(config: Config) -> bool:
+    return bool(config.get("backbone", {}).get("frozen"))
 
 
 def _alike(items: Sequence[T], common: Callable[[T], Config]) -> list[list[T]]:

@@ -22,7 +22,7 @@ class GroupProcesses:
     Args:
         gpus: Their names for CUDA_VISIBLE_DEVICES, if it runs on GPUs.
         parts: The group gets one of this many parts of the machine's cores, for its threads and its loaders.
-        timing_lock: The file by which the groups on one GPU make way for the one that measures its latency.
+        timing_lock: The stem of the lock files by which the groups on one GPU pause while one measures its latency.
     """
 
     def __init__(

@@ -26,7 +26,7 @@ class Examiner:
         stopwatch = Stopwatch(self.trainer, self.data.dataset(self.data.validates_on))
         with device_to_itself():
             for member in self.module.active:
-                backbone = self.module.backbone
+                backbone = self.module.backbone_of(member)
                 self._latencies[member] = [stopwatch.milliseconds(backbone, member, nms) for nms in member.settings]
         self.module.cpu()
 
@@ -38,7 +38,7 @@ class Examiner:
 
     def costs(self, member: Member) -> Figures:
         """Returns the numbers of default boxes and of parameters, without the backbone's stages that it never reads."""
-        in_backbone = self.module.backbone.parameters_for(member.head.pyramid.taps)
+        in_backbone = self.module.backbone_of(member).parameters_for(member.head.pyramid.taps)
         parameters = sum(parameter.numel() for parameter in (*in_backbone, *member.head.parameters()))
         return {"anchors": int(member.head.anchors.usable.sum()), "parameters": parameters}
 

@@ -2,13 +2,13 @@
 
 import os
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
 
 import pytorch_lightning as pl
 import torch
-from filelock import FileLock
 
 from ssd_lightning.data.dataset import EvaluationSet
 from ssd_lightning.data.resize import resize
@@ -17,22 +17,73 @@ from ssd_lightning.training import Member
 from ssd_lightning.training.hardware import best_memory_format
 
 _TRIES, _PATIENCE = 5, 0.25  # seconds
+_CHECK_INTERVAL = 0.02  # seconds between two looks at a lock
+_LONGEST_WAIT = 10  # seconds, for a group that is between batches for long, such as one that fills the feature cache
 
 
-def device_to_itself() -> AbstractContextManager[Any]:
-    """Inside, the other groups on this GPU wait before their next batch. A sweep's executor names the lock's file."""
-    path = os.environ.get("SSD_TIMING_LOCK")
-    return FileLock(path).acquire(poll_interval=0.001) if path else nullcontext()
+@contextmanager
+def device_to_itself() -> Iterator[None]:
+    """Inside, the other groups on this GPU have paused. A sweep's executor names the files that they lock.
+
+    This takes the lock `request`. Each other group then finishes its queued work and gives up its share of `busy`.
+    """
+    if not (path := os.environ.get("SSD_TIMING_LOCK")):
+        yield
+        return
+    with Path(f"{path}.request").open("w") as request, Path(f"{path}.busy").open("w") as busy:
+        _flock(request, "LOCK_EX")
+        deadline = time.monotonic() + _LONGEST_WAIT
+        while not _flock(busy, "LOCK_EX", wait=False) and time.monotonic() < deadline:
+            time.sleep(_CHECK_INTERVAL)
+        yield
 
 
 class WaitForTiming(pl.Callback):
-    """Holds each batch back while another group on the same GPU measures its latency."""
+    """Pauses between two batches while another group on the same GPU measures its latency."""
 
-    def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
-        with device_to_itself():
-            pass
+    def __init__(self) -> None:
+        self._path, self._next_check = os.environ.get("SSD_TIMING_LOCK"), 0.0
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if self._path:
+            self._request = Path(f"{self._path}.request").open("w")  # noqa: SIM115
+            self._busy = Path(f"{self._path}.busy").open("w")  # noqa: SIM115
+            _flock(self._busy, "LOCK_SH")
+
+    def on_train_batch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *args: Any, **_: Any) -> None:
+        if not self._path or time.monotonic() < self._next_check:
+            return
+        if not _flock(self._request, "LOCK_SH", wait=False):
+            _synchronize(pl_module.device)
+            _flock(self._busy, "LOCK_UN")
+            _flock(self._request, "LOCK_SH")
+            _flock(self._busy, "LOCK_SH")
+        _flock(self._request, "LOCK_UN")
+        self._next_check = time.monotonic() + _CHECK_INTERVAL
 
     on_validation_batch_start = on_train_batch_start
+
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if self._path:
+            _flock(self._busy, "LOCK_UN")  # closing would not unlock it, since the loaders' processes have it open too
+            self._request.close()
+            self._busy.close()
+
+
+def _flock(file: IO[str], operation: str, wait: bool = True) -> bool:
+    """Returns whether the lock was given. Unlike `filelock`, this has shared locks."""
+    import fcntl  # Windows lacks it, and runs no sweeps
+
+    try:
+        fcntl.flock(file, getattr(fcntl, operation) | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
 
 
 class Stopwatch:
@@ -64,7 +115,6 @@ class Stopwatch:
             start = time.perf_counter()
             with torch.no_grad(), self._context():
                 work()
-            if self._device.type != "cpu":
-                torch.accelerator.synchronize(self._device)
+            _synchronize(self._device)
             times.append(time.perf_counter() - start)
         return min(times)

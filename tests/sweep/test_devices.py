@@ -8,10 +8,11 @@ import torch
 import yaml
 
 from ssd_lightning.training.batchnorm import SyncBatchNorm
-from tests.helpers import TINY, assert_same_sweeps, metrics, table
+from tests.helpers import TINY, assert_same_sweeps, metrics, table, weights
 from tests.runs.wandb_files import offline_run
 
 WHOLE = (*TINY, "trainer.limit_val_batches=1.0", "trainer.precision=32")
+LEARNED = (".weight", ".bias")
 
 
 def test_under_ddp_a_group_trains_each_job_once_and_as_it_would_alone(ssd):
@@ -35,6 +36,7 @@ def test_three_ranks_score_64_images_as_one_process_does(ssd, voc_mini, blind):
     ssd("train", *WHOLE, *real, "trainer.limit_train_batches=1.0", "out=run")
     command = ["eval", "checkpoint=run", "data.batch_size=7"]
     if blind:
+        ssd(*command, "out=sighted")
         command += [
             "nms._target_=tests.faults.BlindToEveryThirdImage",
             "trainer.callbacks=[{_target_:tests.faults.Ids}]",
@@ -43,7 +45,26 @@ def test_three_ranks_score_64_images_as_one_process_does(ssd, voc_mini, blind):
     ssd(*command, "out=one")
     ssd(*command, "trainer.devices=3", "out=three")
     assert metrics("one")["val/voc07_map"] > 0
+    assert not blind or metrics("one")["val/mar_100"] < metrics("sighted")["val/mar_100"]
     assert metrics("three") == metrics("one") | {"val/loss": pytest.approx(metrics("one")["val/loss"], rel=1e-6)}
+
+
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_trained_backbones_that_share_a_loader_end_as_they_would_alone(ssd, monkeypatch, devices):
+    command = ("train", "-m", *TINY, "backbone.frozen=false", "anchors.grids=[16],[4,2]", f"trainer.devices={devices}")
+    assert "Groups: 2." in ssd(*command, "ema=0.9", "out=alone").out
+    monkeypatch.setattr("ssd_lightning.sweep.plan._is_frozen", lambda config: True)  # as they are grouped on a GPU
+    assert "Groups: 1." in ssd(*command, "ema=0.9", "out=together").out
+    assert_same_sweeps("together", "alone")
+
+
+def test_each_member_counts_only_the_backbone_stages_that_its_grids_read(ssd):
+    resnet = ("backbone.name=resnet18", "anchors.grids=[8,4],[4,2]", "trainer.max_epochs=1")
+    assert "Groups: 1." in ssd("train", "-m", *TINY, *resnet, "out=o").out
+    # torchvision's ResNet-18 has 11,689,512 parameters: 513,000 in its classifier, and 8,393,728 in `layer4`.
+    for row, backbone in zip(table("o/results.csv"), (2_782_784, 11_176_512), strict=True):
+        head = {name: value for name, value in weights(Path("o") / row["run"]).items() if name.endswith(LEARNED)}
+        assert int(row["parameters"]) == backbone + sum(value.numel() for value in head.values())
 
 
 def test_several_workers_share_a_cpu(ssd):

@@ -7,6 +7,7 @@ from itertools import combinations
 from pathlib import Path
 
 import pytest
+import torch
 
 from ssd_lightning.cli.startup import start_forkserver
 from ssd_lightning.runs.folder import Group, Run
@@ -163,19 +164,28 @@ def test_a_group_that_runs_out_of_memory_resumes_alone_before_it_is_split(monkey
 
 
 def times_or_trains(group, release_device):
+    start, callback, module = time.time(), WaitForTiming(), torch.zeros(1)
     if name_of(group) == "a":
+        meet(group, 2)
         with device_to_itself():
             start = time.time()
-            meet(group, 2)
-            time.sleep(0.3)
+            time.sleep(0.2)
             note(group, start)
-    else:
-        wait_until(Path("a.started").exists, 60)
-        meet(group, 2)
-        WaitForTiming().on_train_batch_start()
-        note(group, time.time())
+        return
+    callback.setup(None, module, "fit")
+    meet(group, 2)
+    batches = []
+    while not list(Path().glob("*.note")):
+        callback.on_train_batch_start(None, module)
+        began = time.time()
+        time.sleep(0.05)
+        batches.append((began, time.time()))
+    callback.teardown(None, module, "fit")
+    note(group, start, batches=batches)
 
 
-def test_no_batch_starts_while_another_group_on_the_gpu_measures_its_latency(monkeypatch):
-    timing, training = run(executor_on("0", 8, monkeypatch), times_or_trains, "ab")
-    assert timing["end"] < training["start"]
+def test_no_batch_runs_while_another_group_on_the_gpu_measures_its_latency(monkeypatch):
+    notes = {note["name"]: note for note in run(executor_on("0", 8, monkeypatch), times_or_trains, "ab")}
+    start, end = notes["a"]["start"], notes["a"]["end"]
+    assert notes["b"]["start"] < start < end < notes["b"]["end"]
+    assert not any(began < end and start < ended for began, ended in notes["b"]["batches"])

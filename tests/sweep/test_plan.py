@@ -42,6 +42,19 @@ def test_what_would_couple_the_members_is_not_grouped(change):
     assert plan(over_k(2, **change), 16) == [[[0]], [[1]]]
 
 
+@pytest.mark.parametrize(
+    ("trainer", "largest", "sizes"),
+    [
+        ({"accelerator": "cuda"}, 16, [4, 3, 3]),
+        ({"accelerator": "cuda"}, 2, [2] * 5),
+        ({"accelerator": "cuda", "precision": "16-mixed"}, 16, [1] * 10),
+        ({"accelerator": "cpu"}, 16, [1] * 10),
+    ],
+)
+def test_up_to_four_trained_backbones_share_a_loader_on_a_gpu(trainer, largest, sizes):
+    assert [len(group) for group in plan(over_k(10, backbone={"frozen": False}, trainer=trainer), largest)] == sizes
+
+
 def test_a_group_that_is_too_large_is_split_evenly():
     assert [len(group) for group in plan(over_k(17), 16)] == [9, 8]
 

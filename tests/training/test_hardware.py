@@ -2,14 +2,16 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
-from ssd_lightning import UserError
+from ssd_lightning import Detector, UserError
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.training import hardware
 from ssd_lightning.training.gpus import check_gpus
 from ssd_lightning.training.hardware import is_out_of_memory
+from tests.helpers import TINY, table
 
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12020). Please update your GPU driver by..."
 CUDA_13 = "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120"
@@ -36,6 +38,7 @@ def gpus(monkeypatch):
             name, major, minor = devices[device or 0]
             return SimpleNamespace(name=name, major=major, minor=minor)
 
+        monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # as importing Lightning does
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         monkeypatch.setattr(torch._C, "_cuda_getDeviceCount", lambda: 0 if error else len(devices))
         monkeypatch.setattr(torch._C, "_cuda_getArchFlags", lambda: built_for)
@@ -95,6 +98,16 @@ def test_a_sweep_uses_the_gpus_that_torch_has_kernels_for(gpus, devices, built_f
     gpus(*devices, built_for=built_for)
     assert Machine.local().gpus == usable
     assert bool(check_gpus().problem) == (len(usable) < len(devices))
+
+
+def test_a_training_and_its_detector_run_on_the_cpu_beside_an_old_driver(gpus, ssd, caplog):
+    gpus(A100, error=OLD_DRIVER)
+    ssd("train", *TINY, "trainer.accelerator=cpu", "out=o")
+    assert len(table("o/history.csv")) == 2
+    assert len(Detector("o", score=0, top=3)(np.zeros((64, 64, 3), np.uint8)).boxes) == 3
+    assert "update the driver" in caplog.text
+    with pytest.raises(UserError, match="update the driver"):
+        Detector("o", device="cuda")
 
 
 @pytest.mark.parametrize(
