@@ -11,6 +11,7 @@ RISK = 0.05  # that an interval misses, and that a sweep of equal variants shows
 # A single training with the score p is taken to have a standard deviation over seeds of this times sqrt(p * (1 - p)).
 # experiments/studies/seeds measures it on real trainings.
 SEED_ALLOWANCE = 0.03
+NMS_ALLOWANCE = 0.015  # the part of that which does not cancel between two NMS settings of one training
 
 
 @dataclass
@@ -68,7 +69,8 @@ class Noise:
         allowance = self._allowance(a) + self._allowance(b)
         if a.training == b.training and a.scores.keys() == b.scores.keys():  # most of a seed's luck cancels
             gaps = [a.scores[seed] - b.scores[seed] for seed in a.scores]
-            seeds, freedom, allowance = _variance(gaps) / len(gaps), len(gaps) - 1, 0.0
+            seeds, freedom = _variance(gaps) / len(gaps), len(gaps) - 1
+            allowance = _assumed_variance(a, NMS_ALLOWANCE) + _assumed_variance(b, NMS_ALLOWANCE)
         return self._margin(a.resampled - b.resampled, seeds, freedom, allowance, RISK / self._pairs)
 
     def _unstable(self, scores: Sequence[float]) -> bool:
@@ -83,9 +85,7 @@ class Noise:
 
     def _allowance(self, variant: Replicates) -> float:
         """Returns the variance that a training with one seed gets on top of the pooled one."""
-        if len(variant.scores) > 1 or not variant.trained:
-            return 0.0
-        return max(0.0, SEED_ALLOWANCE**2 * variant.mean * (1 - variant.mean) - self._pooled)
+        return max(0.0, _assumed_variance(variant, SEED_ALLOWANCE) - self._pooled)
 
     def _margin(self, resampled: np.ndarray, seeds: float, seed_freedom: int, allowance: float, risk: float) -> float:
         """The variances of `resampled` and `seeds` are estimates. The `allowance` is fixed, so it widens no t."""
@@ -96,6 +96,13 @@ class Noise:
         uncertainty = images**2 / self._image_freedom + seeds**2 / max(1, seed_freedom)
         freedom = total**2 / uncertainty if uncertainty else math.inf
         return float(stdtrit(freedom, 1 - risk / 2)) * math.sqrt(total)
+
+
+def _assumed_variance(variant: Replicates, allowance: float) -> float:
+    """Returns the variance over seeds that a training with one seed is taken to have, and 0 for any other variant."""
+    if len(variant.scores) > 1 or not variant.trained:
+        return 0.0
+    return allowance**2 * variant.mean * max(0.0, 1 - variant.mean)
 
 
 def _variance(values: Sequence[float]) -> float:

@@ -107,9 +107,10 @@ def test_with_one_seed_a_large_gap_is_still_found(scores):
     assert told_apart(*one_seed_each(scores))
 
 
-def test_one_training_under_two_nms_settings_gets_no_allowance():
-    assert not told_apart(*one_seed_each([0.5, 0.48]))
-    assert told_apart(*one_seed_each([0.5, 0.48], training="one"))
+def test_one_training_under_two_nms_settings_gets_a_smaller_allowance():
+    assert not told_apart(*one_seed_each([0.5, 0.47]))
+    assert told_apart(*one_seed_each([0.5, 0.47], training="one"))
+    assert not told_apart(*one_seed_each([0.5, 0.485], training="one"))
 
 
 def test_another_variants_equal_seeds_do_not_remove_the_allowance():
