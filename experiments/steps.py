@@ -40,10 +40,10 @@ DEVICE, BATCH, SIDE = torch.device(best_accelerator()), 32, 300
 ON_CPU = DEVICE.type == "cpu"
 MODELS = {"ssdlite320": ssdlite320_mobilenet_v3_large, "ssd300": ssd300_vgg16}
 SAME_NETWORK = {"ssdlite320": ["backbone.reduced_tail=true"], "ssd300": []}  # as torchvision builds it untrained
-STEPS = {"ssdlite320": (2, 10), "ssd300": (1, 2)} if ON_CPU else dict.fromkeys(MODELS, (20, 100))  # warm-up, timed
+STEPS = {"ssdlite320": (2, 10), "ssd300": (1, 2)} if ON_CPU else dict.fromkeys(MODELS, (10, 60))  # warm-up, timed
 
 
-def training(options):
+def training(options, stock_peer=True):
     """Each in a fresh process, since our module changes the allocator of its own."""
 
     def rate(function, *arguments):
@@ -52,9 +52,10 @@ def training(options):
 
     for name in MODELS:
         ours = rate(_our_rate, name)
-        for label, tuned in (("torchvision", False), ("with our precision and memory format", True)):
+        peers = {False: "torchvision", True: "torchvision with our precision and memory format"}
+        for tuned in (False, True) if stock_peer else (True,):
             theirs = rate(_their_rate, name, tuned)
-            yield f"Training `{name}`", f"{ours:.1f} images/s", f"{label}: {theirs:.1f} images/s", ours / theirs
+            yield f"Training `{name}`", f"{ours:.1f} images/s", f"{peers[tuned]}: {theirs:.1f} images/s", ours / theirs
 
 
 def _our_rate(root, name):
@@ -82,15 +83,19 @@ def _their_rate(root, name, tuned):
     samples = Samples(data.catalog.split("train"), data.classes, POLICIES[name])
     sampler = RandomSampler(samples, True, BATCH * (warm + counted))
     workers = data.workers_for(DEVICE.type)
-    batches = iter(DataLoader(samples, BATCH, sampler=sampler, num_workers=workers, collate_fn=list))
+    batches = iter(
+        DataLoader(samples, BATCH, sampler=sampler, num_workers=workers, collate_fn=list, pin_memory=not ON_CPU)
+    )
     model = MODELS[name](weights_backbone=None, num_classes=len(data.classes) + 1).to(DEVICE)
     model = model.to(memory_format=torch.channels_last) if tuned else model
     optimizer = torch.optim.SGD(model.parameters(), 1e-5, momentum=0.9, weight_decay=5e-4)
     marks = []
     for steps in (warm, counted):
         for batch in islice(batches, steps):
-            images = [image.to(DEVICE) for image, _ in batch]
-            targets = [{key: value.to(DEVICE) for key, value in target.items()} for _, target in batch]
+            images = [image.to(DEVICE, non_blocking=True) for image, _ in batch]
+            targets = [
+                {key: value.to(DEVICE, non_blocking=True) for key, value in target.items()} for _, target in batch
+            ]
             with torch.autocast(DEVICE.type, torch.bfloat16, tuned and best_precision(DEVICE.type) == "bf16-mixed"):
                 loss = sum(model(images, targets).values())
             optimizer.zero_grad()

@@ -3,6 +3,7 @@
 A head's step is hundreds of small kernels. Launching them from Python takes far longer than the GPU needs to run them.
 """
 
+import gc
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -88,9 +89,15 @@ class CudaGraphs:
         if torch.__version__ < "2.14":  # later versions find them on their own
             for generator in generators:
                 graph.register_generator_state(generator)
-        # "thread_local", because a loader's thread pins memory meanwhile.
-        with torch.cuda.graph(graph, self._pool, self._recording_stream, capture_error_mode="thread_local"):
-            outputs = function(inputs)
+        collecting = gc.isenabled()
+        gc.disable()  # freeing another graph in the middle of a recording would spoil it
+        try:
+            # "thread_local", because a loader's thread pins memory meanwhile.
+            with torch.cuda.graph(graph, self._pool, self._recording_stream, capture_error_mode="thread_local"):
+                outputs = function(inputs)
+        finally:
+            if collecting:
+                gc.enable()
         return _Recording(graph, _tensors_in(inputs), outputs)
 
     def _make_room(self) -> None:

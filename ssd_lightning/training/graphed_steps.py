@@ -1,8 +1,10 @@
 """A group's steps on a CUDA device: the same operations, replayed as one graph in which the members run at once."""
 
+import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
+import pytorch_lightning as pl
 import torch
 from torch import Tensor, nn
 
@@ -21,9 +23,10 @@ class GraphedSteps(EagerSteps):
     A class whose calls depend on their tensors alone says so with `capturable = True`.
     """
 
-    def __init__(self, networks: Sequence[Network], shared: Features | None, device: torch.device) -> None:
+    def __init__(self, networks: Sequence[Network], shared: Features | None, trainer: pl.Trainer) -> None:
         super().__init__(networks, shared)
-        self.graphs = CudaGraphs(device)
+        device = trainer.strategy.root_device
+        self.graphs, self._trainer = CudaGraphs(device), weakref.proxy(trainer)
         self._generators = {network: torch.Generator(device) for network in networks}
         self._layers: dict[nn.Module, _Layers] = {shared: _Layers(shared)} if shared else {}
         for network in networks:
@@ -57,7 +60,10 @@ class GraphedSteps(EagerSteps):
         )
         if totals:
             torch._foreach_add_([network.member.totals for network in totals], list(totals.values()))
-            losses.append(_KnownGradients.apply(loss, list(gradients.values()), *gradients))
+            if self._trainer.world_size > 1 or self._trainer.accumulate_grad_batches > 1:
+                losses.append(_KnownGradients.apply(loss, list(gradients.values()), *gradients))
+            else:
+                losses.append(_handing_over(loss, gradients))
         return losses
 
     def evaluate(self, networks: Sequence[Network], batch: Batch) -> None:
@@ -94,9 +100,10 @@ class GraphedSteps(EagerSteps):
                 loss, step_totals = torch.func.functional_call(network, stand_ins, (batch,))
                 with torch.autocast("cuda", enabled=False):
                     found = torch.autograd.grad(loss, list(stand_ins.values()), allow_unused=True)
-                gradients |= {
-                    weight: each for weight, each in zip(weights.values(), found, strict=True) if each is not None
-                }
+                used = {weight: each for weight, each in zip(weights.values(), found, strict=True) if each is not None}
+                own = [torch.empty_like(weight) for weight in used]  # an optimizer needs each in its weight's layout
+                torch._foreach_copy_(own, list(used.values()))
+                gradients.update(zip(used, own, strict=True))
                 losses.append(loss.detach())
                 totals[network] = step_totals
         return torch.stack(losses).sum(), totals, gradients
@@ -110,7 +117,7 @@ class GraphedSteps(EagerSteps):
 
 
 class _KnownGradients(torch.autograd.Function):
-    """A loss whose gradients are computed already. Lightning and DDP take it through `backward` as any other."""
+    """A loss whose gradients are computed already. DDP and gradient accumulation take it as they do any other."""
 
     @staticmethod
     def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *weights: Tensor) -> Tensor:
@@ -122,6 +129,25 @@ class _KnownGradients(torch.autograd.Function):
         return None, None, *torch._foreach_mul(ctx.gradients, factor.to(ctx.gradients[0].dtype))
 
 
+def _handing_over(loss: Tensor, gradients: dict[Tensor, Tensor]) -> Tensor:
+    """Returns a loss whose backward pass gives the weights these very tensors, which last until the next step.
+
+    For a large group that is several times as fast as autograd's visit to each weight.
+    """
+
+    def hand_over(factor: Tensor) -> None:
+        scaled = list(gradients.values())
+        torch._foreach_mul_(scaled, factor.to(scaled[0].dtype))
+        for weight, gradient in gradients.items():
+            weight.grad = gradient if weight.grad is None else gradient.add_(weight.grad)
+
+    for weight in gradients:
+        weight.grad = None  # the last step's may be the same tensor
+    loss = loss.clone().requires_grad_()
+    loss.register_hook(hand_over)
+    return loss
+
+
 class _Layers:
     """A module's layers and weights, with the components that its step calls."""
 
@@ -131,7 +157,7 @@ class _Layers:
 
     def capturable(self) -> bool:
         hooked = (each._forward_hooks or each._forward_pre_hooks or each._backward_hooks for each in self._layers)
-        return self._known and not any(hooked)
+        return self._known and not any(hooked) and not any(weight._backward_hooks for weight in self._weights)
 
     def state(self) -> Hashable:
         """What a callback may change between steps that would make a recording stale."""

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -26,6 +27,8 @@ from ssd_lightning.training.member import DIVERGED, Member, Recipe
 from ssd_lightning.training.randomness import own_stream
 from ssd_lightning.training.schedules import Cosine, Schedule
 from ssd_lightning.training.steps import EagerSteps, Features, Network, StepSeed
+
+_SCORING_THREADS = 8
 
 
 class SSDModule(pl.LightningModule):
@@ -126,7 +129,7 @@ class SSDModule(pl.LightningModule):
         shared = self._features() if self.backbone.frozen else None
         # A loss scaler must scale the loss before the backward pass, which a graph has behind it by then.
         if self.cuda_graphs and self.device.type == "cuda" and self.trainer.precision != "16-mixed":
-            return GraphedSteps(networks, shared, self.device)
+            return GraphedSteps(networks, shared, self.trainer)
         return EagerSteps(networks, shared)
 
     def teardown(self, stage: str) -> None:
@@ -222,8 +225,14 @@ class SSDModule(pl.LightningModule):
         self._agree_on_stops()
         split = "test" if self.trainer.testing else "val"
         targets, self._evaluated = joined(self._evaluated, [len(each) for each in self._evaluated]), []
-        for member in self.active:
-            member.finish_evaluation(targets)
+        scored = self.active
+        if self.device.type == "cpu" or self.trainer.world_size > 1:  # ranks must gather their results in one order
+            for member in scored:
+                member.finish_evaluation(targets)
+        else:  # the cores are idle, and scoring a group one by one would take longer than its epoch
+            with ThreadPoolExecutor(_SCORING_THREADS) as threads:
+                list(threads.map(lambda member: member.finish_evaluation(targets), scored))
+        for member in scored:
             prefix = f"{self.members.index(member)}/" if len(self.members) > 1 else ""
             figures = {name: value for name, value in member.figures[0].items() if "/" not in name or not prefix}
             self.log_dict({f"{prefix}{split}/{name}": value for name, value in figures.items()})

@@ -13,7 +13,7 @@ _CPU = torch.device("cpu")
 def own_stream(*keys: int, device: torch.device = _CPU) -> Iterator[None]:
     """Inside, torch's random numbers depend on `keys` alone. Outside, they go on as if nothing was drawn."""
     seed = seed_from(*keys)
-    others = [] if device.type == "cpu" else [device]
+    others = [] if device.type in ("cpu", "meta") else [device]
     with torch.random.fork_rng(others, device_type=device.type if others else "cuda"):
         torch.default_generator.manual_seed(seed)
         if others:

@@ -207,8 +207,7 @@ def test_nothing_in_a_step_waits_for_the_device(frozen, monkeypatch):
     batch = pl.utilities.move_data_to_device(next(iter(data.train_dataloader())), "meta")
     module.trainer = quiet_trainer(max_steps=2)
     module.to("meta").on_train_epoch_start()
-    for name in ("ssd_lightning.training.steps.own_stream", "pytorch_lightning.LightningModule.log"):
-        monkeypatch.setattr(name, MagicMock())  # they do not take the meta device
+    monkeypatch.setattr("pytorch_lightning.LightningModule.log", MagicMock())  # it does not take the meta device
     optimizer = module.configure_optimizers()["optimizer"]
 
     def step():

@@ -1,0 +1,60 @@
+"""Counts the operations that torch dispatches in one training step of a group, from its batch to its clipped gradients.
+
+python experiments/operations.py
+
+Without a GPU it counts on meta tensors, which take a GPU's path but for CUDA graphs. Views are not counted.
+"""
+
+import pytorch_lightning as pl
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ssd_lightning.data import Augment, DetectionDataModule, Flip, Zoom
+from ssd_lightning.model import Anchors, TimmBackbone
+from ssd_lightning.structures import Batch
+from ssd_lightning.training import Recipe, SSDMatcher, SSDModule
+
+SIXTEEN = [
+    Recipe(Anchors(grids, k), matcher=SSDMatcher(threshold))
+    for grids in ([20, 10, 5], [10, 5])
+    for k in (4, 1, 2, 6)
+    for threshold in (0.5, 0.4)
+]
+
+
+class Counter(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.count += not operation.is_view and operation.namespace == "aten"
+        return operation(*args, **kwargs or {})
+
+
+def operations(recipes, device, **settings):
+    data = DetectionDataModule(augment=Augment(maps={"zoom": Zoom(), "flip": Flip()}))
+    module = SSDModule(TimmBackbone(pretrained=False), data.classes, recipes, **settings).to(device)
+    module.trainer, module.log = pl.Trainer(devices=1, max_steps=9, logger=False), lambda *_, **__: None
+    _, targets, _, views = next(iter(data.train_dataloader()))
+    maps = {0: torch.randn(len(targets), module.backbone.maps[0].channels, *module.backbone.maps[0].cells)}
+    batch = pl.utilities.move_data_to_device(Batch(None, targets, maps, views), device)
+    optimizer = module.configure_optimizers()["optimizer"]
+    module.on_train_epoch_start()
+    for _ in range(3):  # the first two set things up
+        with Counter() as counter:
+            optimizer.zero_grad()
+            module.training_step(batch, 0).backward()
+            module.configure_gradient_clipping(optimizer, 10.0)
+    return counter.count
+
+
+def print_operations():
+    cases = {"on meta tensors": ("meta", {})}
+    if torch.cuda.is_available():
+        cases = {"one by one": ("cuda", {"cuda_graphs": False}), "as CUDA graphs": ("cuda", {})}
+    for name, (device, settings) in cases.items():
+        one, sixteen = (operations(SIXTEEN[:count], device, **settings) for count in (1, 16))
+        print(f"Operations in a step, {name}: {one:,} for one variant, {sixteen:,} for sixteen", flush=True)
+
+
+if __name__ == "__main__":
+    print_operations()
