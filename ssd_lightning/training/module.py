@@ -120,6 +120,8 @@ class SSDModule(pl.LightningModule):
             quicken_depthwise(self)
         self._format = best_memory_format(self.trainer.strategy.root_device.type, precision)
         self.to(memory_format=self._format)
+        # cuDNN's quickest gradients differ from run to run. Without them, groups and resumes change no weight.
+        self._cudnn_was_deterministic, torch.backends.cudnn.deterministic = torch.backends.cudnn.deterministic, True
         self.__dict__.pop("steps", None)
 
     @cached_property
@@ -133,6 +135,7 @@ class SSDModule(pl.LightningModule):
         return EagerSteps(networks, shared)
 
     def teardown(self, stage: str) -> None:
+        torch.backends.cudnn.deterministic = self._cudnn_was_deterministic
         self.__dict__.pop("steps", None)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -153,8 +156,6 @@ class SSDModule(pl.LightningModule):
     # Training
 
     def on_train_start(self) -> None:
-        # cuDNN's quickest gradients differ from run to run. The others cost little, and make a resume exact.
-        self._cudnn_was_deterministic, torch.backends.cudnn.deterministic = torch.backends.cudnn.deterministic, True
         self.on_train_epoch_start()  # which a resume in the middle of an epoch skips
         loop = self.trainer.fit_loop
         if loop.restarted_on_epoch_end:  # under `max_steps` Lightning would go on inside the epoch that has ended
@@ -162,9 +163,6 @@ class SSDModule(pl.LightningModule):
             loop.epoch_progress.increment_completed()
             loop.epoch_loop.restarting = False
             loop.epoch_loop.update_restart_stage()
-
-    def on_train_end(self) -> None:
-        torch.backends.cudnn.deterministic = self._cudnn_was_deterministic
 
     def on_train_epoch_start(self) -> None:
         for member in self.members:
