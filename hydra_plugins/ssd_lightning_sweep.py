@@ -30,7 +30,6 @@ class GridSweeper(Sweeper):
     def sweep(self, arguments: list[str]) -> Any:
         params = [self.session.translate(f"{key}={values}") for key, values in self.params.items()]
         overrides = self.parser.parse_overrides(params + arguments)
-        self.session.bound({override.key_or_group: override for override in overrides}.values())
         [batch] = BasicSweeper.split_arguments(overrides, None)
         assert self.launcher is not None
         return self.launcher.launch(batch, initial_job_idx=0) if self.session.prepare(batch) else None

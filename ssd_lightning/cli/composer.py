@@ -21,13 +21,17 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from ssd_lightning.cli.arguments import new_out
+from ssd_lightning.cli.grammar import FILE_PREFIX, check_grid, check_sweep, named_choices, without_glob
 from ssd_lightning.cli.overrides import for_hydra, quoted
+from ssd_lightning.cli.yaml_files import load_choice
 from ssd_lightning.errors import UserError, suggest
 from ssd_lightning.files import digest
 from ssd_lightning.runs.config import Config, without
 
 # These are settings of the whole command, and of no run.
 COMMAND_KEYS = ("out", "dry_run", "reuse")
+_GRID_SWEEPERS = (".GridSweeper", ".BasicSweeper")
+_YAML = (".yaml", ".yml")
 # Run folders are ours to make and fill, after the checks.
 _QUIET = (
     *("hydra.run.dir=.", "hydra.sweep.dir=${out}", "hydra.sweep.subdir=.", "hydra.output_subdir=null"),
@@ -55,7 +59,8 @@ class Composer:
         GlobalHydra.instance().clear()
         self.hydra = Hydra.create_main_hydra2("ssd", search_path)
         self.name, self.sweeping = options.config_name or command, options.multirun
-        self.groups = set(self.hydra.list_all_config_groups()) if command == "train" else set()
+        self._all_groups = set(self.hydra.list_all_config_groups())
+        self.groups = self._all_groups if command == "train" else set()
         self._parser = OverridesParser.create(self.hydra.config_loader)
         self._files: dict[str, str] = {}
         self._parsed: dict[str, Override] = {}
@@ -78,38 +83,52 @@ class Composer:
         self.sweeping |= self.master.hydra.mode == RunMode.MULTIRUN
         if not self.sweeping and self.swept:
             raise UserError(f"{min(self.swept)} has several values: add -m to sweep them, or write a list as '[a,b]'.")
+        if self.sweeping:
+            params = self.setting("hydra.sweeper.params") or {}
+            texts = [*(self.translate(f"{key}={values}") for key, values in params.items()), *typed]
+            overrides = [self.parse(text) for text in texts]
+            if self.master.hydra.sweeper._target_.endswith(_GRID_SWEEPERS):
+                check_grid(overrides)
+            if self.setting("hydra.sweeper.n_trials") == 0:
+                raise UserError("hydra.sweeper.n_trials is 0, so nothing would run: give it a number of trials.")
 
     def translate(self, argument: str) -> str:
         group, _, value = argument.partition("=")
-        if group in self.groups and ".yaml" in value:
+        if group in self._all_groups - self.groups and not group.startswith("hydra"):
+            raise UserError(f"This command takes no choice of {group}: set its keys one by one, as {group}.KEY=VALUE.")
+        if group in self.groups and value.startswith("["):
+            raise UserError(f"{argument} is a list: to sweep those choices, add -m and leave out the brackets.")
+        if group == "data" and "/" in value and Path(value).exists() and not value.endswith(_YAML):
+            raise UserError(f"{argument} is not a choice of data: to name a data set, write data.root={value}.")
+        if group in self.groups and any(suffix in value for suffix in _YAML):
             choices = [value] if Path(value).is_file() else value.split(",")
             argument = f"{group}={','.join(self._choice(group, choice) for choice in choices)}"
-        return for_hydra(argument, self.groups, self.sweeping)
+        return without_glob(self.parse(for_hydra(argument, self.groups, self.sweeping)))
 
     def as_typed(self, value: Any) -> Any:
         return self._files.get(value, value) if isinstance(value, str) else value
 
     def _choice(self, group: str, choice: str) -> str:
         """A YAML file anywhere is a choice too, under a name that Hydra's grammar takes."""
-        if not choice.endswith(".yaml"):
+        if not choice.endswith(_YAML):
             return choice
-        path, name = Path(choice).expanduser(), f"file-{digest(choice)}"
-        if not path.is_file():
-            raise UserError(f"{group}={choice} is not a file: name a YAML file, or a choice without its extension.")
+        name, package = FILE_PREFIX + digest(choice), "_global_" if group == "experiment" else None
         with explained():
-            ConfigStore.instance().store(
-                name, OmegaConf.load(path), group, "_global_" if group == "experiment" else None
-            )
+            ConfigStore.instance().store(name, OmegaConf.create(load_choice(group, choice)), group, package)
         self._files[name] = choice
         return name
 
     def parse(self, override: str) -> Override:
         if override not in self._parsed:
             try:
-                self._parsed[override] = self._parser.parse_override(override)
-            except (OverrideParseException, HydraException):
+                [parsed] = self._parser.parse_overrides([override])  # `parse_override` would not let a glob work
+            except (OverrideParseException, HydraException) as error:
                 remedy = "close its brackets, or put quotes around text with spaces or signs"
+                if reason := re.search(r"while evaluating .*?': (.*)", str(error)):
+                    remedy = f"correct its function ({reason[1]}), or put quotes around it if it is text"
                 raise UserError(f"{override.lstrip('+')} cannot be parsed: {remedy}.") from None
+            check_sweep(parsed)
+            self._parsed[override] = parsed
         return self._parsed[override]
 
     def compose(self, overrides: Sequence[str]) -> Config:
@@ -125,10 +144,10 @@ class Composer:
         """Returns the name of each config group's choice, typed or not, for a job that has been composed."""
         return self._chosen_names[_choices_in(overrides)]
 
-    def unresolved(self, choices: tuple[str, ...]) -> Config:
-        """What the YAML files give for these choices of groups."""
+    def unresolved(self, overrides: Sequence[str]) -> Config:
+        """What the YAML files give for the choices of groups among these overrides."""
         with explained():
-            return cast(Config, OmegaConf.to_container(self._chosen(choices)))
+            return cast(Config, OmegaConf.to_container(self._chosen(_choices_in(overrides))))
 
     def _chosen(self, choices: tuple[str, ...]) -> DictConfig:
         """Composing is slow, so it is done once for each choice of groups."""
@@ -167,7 +186,8 @@ def explained() -> Iterator[None]:
         group, _, name = (error.missing_cfg_file or "").rpartition("/")
         if not group:
             raise UserError(f"There is no config named {name}: check --config-name and --config-dir.") from None
-        raise UserError(f"{group}={name} is not a choice: {suggest(name, error.options or [])}") from None
+        options = named_choices(error.options or [])
+        raise UserError(f"{group}={name} is not a choice: {suggest(name, options)}") from None
     except (HydraException, OmegaConfBaseException, YAMLError, ValueError) as error:
         text = re.split(r"\n\s*(?:full_key|Config search path)", str(error))[0]
         key = f" at {error.full_key}" if isinstance(error, OmegaConfBaseException) and error.full_key else ""

@@ -21,9 +21,9 @@ def run(arguments: Sequence[str]) -> int:
     out = (out or own or new_out()).expanduser().resolve()
     if out != own and any((out / name).exists() for name in ("sweep.json", "run.json")):
         raise UserError(f"out={out} is another report's folder: choose a new one.")
+    summary = write_report(study, out)
     if out == own and (out / "sweep.json").exists():
         write_results(out)
-    summary = write_report(study, out)
     write_scores(study, out / "scores.png")
     screen = console()
     screen.print(ranked_table(study, screen), "", *summary.conclusion, f"Report: {out / 'report.html'}", sep="\n")

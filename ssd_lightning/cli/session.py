@@ -1,27 +1,24 @@
 """One call of a command that makes run folders. It is the task function of Hydra's sweepers and launchers."""
 
 import argparse
-import math
 import pkgutil
 import shlex
 import sys
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 
-from ssd_lightning import limits
 from ssd_lightning.cli.arguments import console
 from ssd_lightning.cli.composer import COMMAND_KEYS, Composer, task_overrides
 from ssd_lightning.cli.spelling import refuse_misspelt
 from ssd_lightning.cli.startup import importing, start_forkserver
+from ssd_lightning.cli.yaml_files import check_top_level
 from ssd_lightning.commands.names import ENTRIES
 from ssd_lightning.errors import UserError
-from ssd_lightning.runs.config import build, without
+from ssd_lightning.runs.config import Config, build, without
 from ssd_lightning.runs.folder import Run
 from ssd_lightning.sweep.jobs import Job
 
@@ -29,6 +26,7 @@ if TYPE_CHECKING:
     from ssd_lightning.sweep.command import Command
 
 Batch = Sequence[Sequence[str]]
+_OPTIONAL = {"eval": ("nms",), "anchors": ("augment", "seed")}  # top-level keys that a command's config may lack
 _LOCAL = "ssd_lightning.sweep.local.LocalExecutor"
 
 
@@ -51,6 +49,8 @@ class Session:
     def run(self) -> int:
         composer = self.composer
         typed = task_overrides(composer.master.hydra)
+        if self.options.cfg == "job" and composer.swept:
+            raise UserError(f"--cfg job prints one config: give {min(composer.swept)} one value.")
         if self.options.cfg:
             shown = composer.compose(typed) if self.options.cfg == "job" else composer.master
             print(OmegaConf.to_yaml(shown), end="")
@@ -76,6 +76,8 @@ class Session:
             try:
                 if composer.sweeping:
                     composer.hydra.multirun(composer.name, self, composer.overrides, with_log_configuration=False)
+                    if not self._jobs:
+                        raise UserError("The sweeper planned no variants: check the hydra.sweeper settings.")
                 elif self.prepare([typed]):
                     self.sweep.run([self._job(typed)], here=not executor.machine.remote)
             except (KeyboardInterrupt, SystemExit):  # Lightning turns the first into the second
@@ -85,12 +87,6 @@ class Session:
             finally:
                 self.sweep.write_results()
             return int(bool(self.sweep.runs) and not self.sweep.report())
-
-    def bound(self, overrides: Iterable[Override]) -> None:
-        """Refuses a grid that is too large, before it is spelt out."""
-        values = (islice(each.sweep_iterator(), limits.VARIANTS + 1) for each in overrides if each.is_discrete_sweep())
-        if math.prod(len(list(each)) for each in values) > limits.VARIANTS:
-            raise UserError(f"This sweep is past the limit of {limits.VARIANTS:,} variants: give fewer values.")
 
     def prepare(self, batch: Batch) -> bool:
         """Checks a batch of jobs, and gives them their folders. False if this is only a dry run."""
@@ -130,7 +126,7 @@ class Session:
         if key not in self._jobs:
             command, parsed = self.sweep.command, [self.composer.parse(text) for text in key]
             given = {o.key_or_group: self.composer.as_typed(o.value()) for o in parsed if not o.is_delete()}
-            config = command.complete(self.composer.compose(key), given)
+            config = command.complete(self._composed(key), given)
             typed = [name for name in given if name not in (*self.composer.groups, *COMMAND_KEYS)]
             swept = {name: value for name, value in given.items() if name not in self.composer.fixed}
             self._jobs[key] = job = Job.of(config, self.entry.keys, typed, swept)
@@ -139,6 +135,14 @@ class Session:
             names = self.composer.chosen_names(key).items()
             job.choices = {group: name for group, name in names if group in given or "checkpoint" not in given}
         return self._jobs[key]
+
+    def _composed(self, overrides: Sequence[str]) -> Config:
+        config = self.composer.compose(overrides)
+        # Most commands start from a training's config, and take the part of it that they read.
+        base = ENTRIES["eval" if self.name == "eval" else "train"].keys
+        required = [key for key in self.entry.keys if key in base and key not in _OPTIONAL.get(self.name, ())]
+        check_top_level(config, self.composer.unresolved(overrides), (*base, *self.entry.keys, *COMMAND_KEYS), required)
+        return config
 
     def _say_how_to_resume(self, out: Path, remote: bool) -> None:
         command = shlex.join(

@@ -3,19 +3,16 @@
 It speaks only where it is sure. Every job is still checked in full, against the imported classes.
 """
 
-import ast
 from collections.abc import Sequence
-from functools import cache
-from importlib.util import find_spec, resolve_name
 from itertools import product
-from pathlib import Path
 
 from ssd_lightning.cli.composer import COMMAND_KEYS, Composer, task_overrides
+from ssd_lightning.cli.constructors import OURS, settings_in_source
 from ssd_lightning.errors import UserError
 from ssd_lightning.runs.config import Config, merged
 from ssd_lightning.sweep.jobs import unknown_part
 
-_OURS, _TRAINER = "ssd_lightning.", "pytorch_lightning.Trainer"
+_TRAINER = "pytorch_lightning.Trainer"
 _CHOSEN_BY_A_CHECKPOINT = ("backbone", "head", "matcher", "coder", "loss", "augment", "optimizer", "schedule", "logger")
 
 
@@ -42,7 +39,7 @@ def refuse_misspelt(composer: Composer, top: Sequence[str]) -> None:
     ]
     errors: dict[str, UserError] = {}
     for chosen in product(*choices):
-        config = merged({"nms": {"_target_": f"{_OURS}model.NMS"}}, composer.unresolved(chosen))
+        config = merged({"nms": {"_target_": f"{OURS}model.NMS"}}, composer.unresolved(chosen))
         unknown = {key: found[1] for key in keys if (found := unknown_part(config, top, key, _settings))}
         if not (keys := list(unknown)):  # each is read by some variant
             return
@@ -52,32 +49,4 @@ def refuse_misspelt(composer: Composer, top: Sequence[str]) -> None:
 
 def _settings(node: Config, key: str) -> list[str] | None:
     target = str(node["_target_"])
-    return settings_in_source(target) if target == _TRAINER or target.startswith(_OURS) else None
-
-
-@cache
-def settings_in_source(target: str) -> list[str] | None:
-    """What `settings_of` gives for a class, or None if there is none of this name."""
-    module, _, name = target.rpartition(".")
-    for node in _statements(module):
-        if isinstance(node, ast.ImportFrom) and name in [alias.name for alias in node.names]:
-            return settings_in_source(f"{resolve_name('.' * node.level + (node.module or ''), module)}.{name}")
-        if isinstance(node, ast.ClassDef) and node.name == name:
-            for init in (each for each in node.body if isinstance(each, ast.FunctionDef) and each.name == "__init__"):
-                by_name = [] if module.startswith(_OURS) else init.args.kwonlyargs
-                return [each.arg for each in init.args.args[1:] + by_name]
-            inherited = [
-                key for base in node.bases for key in settings_in_source(f"{module}.{ast.unparse(base)}") or []
-            ]
-            fields = [each for each in node.body if isinstance(each, ast.AnnAssign)]
-            own = [ast.unparse(each.target) for each in fields if "ClassVar" not in ast.unparse(each.annotation)]
-            return list(dict.fromkeys(inherited + own))
-    return None
-
-
-def _statements(module: str) -> list[ast.stmt]:
-    package, *rest = module.split(".")
-    spec = find_spec(package)
-    path = Path(spec.origin or "").parent.joinpath(*rest) if spec and spec.submodule_search_locations else None
-    files = [path / "__init__.pyi", path / "__init__.py", path.with_suffix(".py")] if path else []
-    return next((ast.parse(file.read_bytes()).body for file in files if file.exists()), [])
+    return settings_in_source(target) if target == _TRAINER or target.startswith(OURS) else None

@@ -45,7 +45,7 @@ class Reuse:
 
 @dataclass
 class Run:
-    """One variant's folder, as its `run.json` describes it.
+    """One run's folder, as its `run.json` describes it.
 
     Attributes:
         identity: Stands for the settings and the provenance.

@@ -69,7 +69,7 @@ class Provenance:
         return [module for module, ours in self.code.items() if other.code.get(module, ours) != ours]
 
 
-def identity(config: Config, data: str, work: str = "ssd_lightning.work.train") -> str:
+def identity(config: Config, data: str, work: str) -> str:
     """Returns the identity that a run with this config would get now. The arguments are those of `Provenance.of`."""
     return Provenance.of(config, data, work).identity(config)
 

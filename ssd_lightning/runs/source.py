@@ -21,6 +21,7 @@ _ROOT = Path(__file__).parents[1]
 # These modules and packages only show, log or file away what the others compute.
 _NO_EFFECT = (
     *("cli", "commands", "sweep", "report", "pages", "pictures", "errors", "files", "limits", "work.progress"),
+    *("work.tracking", "runs.redaction"),
     *("runs.folder", "runs.loggers", "runs.wandb_logger", "runs.provenance", "runs.source"),
 )
 # Read at import, so that they are the code that is running even if the files change later.

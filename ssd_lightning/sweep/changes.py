@@ -15,8 +15,11 @@ from ssd_lightning.runs.provenance import PATH_KEYS, PATHS
 from ssd_lightning.sweep.jobs import Job
 
 # A run of format 1 did not record what was typed, so another value of a setting makes it another variant. These are
-# the exceptions: the hardware settles them.
-_UNTYPED_IN_FORMAT_1 = ("trainer.accelerator", "trainer.precision")
+# the exceptions, whose defaults follow the hardware or the data.
+_UNTYPED_IN_FORMAT_1 = (
+    *("trainer.accelerator", "trainer.precision", "trainer.check_val_every_n_epoch"),
+    *("nms.top", "nms.candidates"),
+)
 _FILES = {"data": "the data (its labels, images or splits)", "checkpoint": "the checkpoint's content"}
 
 

@@ -24,7 +24,7 @@ Progress = dict[str, Any]
 
 @contextmanager
 def display(console: Console, runs: Sequence[Run]) -> Iterator[None]:
-    """On a terminal, each variant's state, epoch, score and time left. In a log, a line for each group's epoch."""
+    """On a terminal, each run's state, epoch, score and time left. In a log, a line for each group's epoch."""
     over, said = threading.Event(), set[str]()
     live = Live(console=console, auto_refresh=False, transient=True)
 
@@ -67,7 +67,7 @@ def _read(runs: Sequence[Run]) -> list[tuple[Run, Progress]]:
 def _table(states: list[tuple[Run, Progress]], height: int) -> Table:
     ended = sum(run.status != "pending" for run, _ in states)
     table = Table(box=None, pad_edge=False, caption_justify="left")
-    table.add_column(f"variant ({ended} of {len(states)} ended)", overflow="ellipsis")
+    table.add_column(f"run ({ended} of {len(states)} ended)", overflow="ellipsis")
     for title, width in (("state", 8), ("epoch", 5), ("", 12), ("best", 6), ("left", 7)):
         table.add_column(title, min_width=width, no_wrap=True)
     states = sorted(states, key=lambda state: (state[0].status != "pending", not state[1]))
@@ -93,7 +93,7 @@ def _milestones(states: list[tuple[Run, Progress]]) -> dict[str, str]:
             lines[f"{path} {progress['notes']} {tenths}"] = f"Cached {tenths}0%, {_left(progress)} left"
         elif progress["epoch"]:
             runs = [run for run, other in states if other is progress]
-            who = runs[0].name if len(runs) == 1 else f"{len(runs)} variants"
+            who = runs[0].name if len(runs) == 1 else f"{len(runs)} runs"
             best = number(max(progress.get("scores", {}).values(), default=None)) or "none yet"
             lines[f"{path} {progress['epoch']}"] = (
                 f"Epoch {_epoch(progress)} of {who}: best {best}, {_left(progress)} left"

@@ -80,9 +80,9 @@ class Sweep(ExitStack):
         self.console.print(_summary(jobs, groups))
         for number, group in enumerate(groups, start=1):
             config = configs.get(group.runs[0].identity) or group.runs[0].config
-            trainer, slots = config["trainer"], self.executor.slots(config)
+            trainer, at_once = config["trainer"], self.executor.at_once(config)
             devices = f"{ranks(config)} x {trainer['accelerator']} at {trainer['precision']}"
-            self.console.print(f"Group {number}, on {devices}; {slots} such at once:")
+            self.console.print(f"Group {number}, on {devices}; {at_once} such at once:")
             for runs in group.trainings:
                 self.console.print("  " + "; ".join(run.name for run in runs))
 
@@ -176,7 +176,8 @@ class Sweep(ExitStack):
 
 
 def _summary(jobs: Sequence[Job], groups: Sequence[Group]) -> str:
-    variants = {job.identity for job in jobs}
-    done = variants - {run.identity for group in groups for run in group.runs if not run.done}
-    trainings = sum(len(group.trainings) for group in groups)
-    return f"Variants: {len(variants)}, of which done: {len(done)}. Trainings: {trainings}. Groups: {len(groups)}."
+    runs = {job.identity for job in jobs}
+    done = runs - {run.identity for group in groups for run in group.runs if not run.done}
+    left = sum(len(group.trainings) for group in groups)
+    work = "Trainings" if "optimizer" in jobs[0].config else "Evaluations"
+    return f"Runs: {len(runs)}, of which done: {len(done)}. {work}: {left}. Groups: {len(groups)}."

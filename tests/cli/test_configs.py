@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from ssd_lightning.cli.spelling import settings_in_source
+from ssd_lightning.cli.constructors import settings_in_source
 from ssd_lightning.runs.config import label, settings_of, target_of, targets
 from tests.helpers import TINY, composed, metrics, voc_object, write_coco, write_voc
 
@@ -53,3 +53,14 @@ def test_a_presets_settings_do_not_leak_into_another_choice():
     assert (
         composed("experiment=tutorial", "matcher=atss", "loss=focal")["matcher"] == composed("matcher=atss")["matcher"]
     )
+
+
+def test_a_file_with_settings_alone_changes_the_groups_default_choice(tmp_path):
+    (tmp_path / "mine.yml").write_text("size: 96")
+    assert composed(f"data={tmp_path / 'mine.yml'}") == composed("data.size=96")
+
+
+def test_an_experiment_may_have_a_key_of_its_own_that_others_refer_to(ssd):
+    Path("mine.yaml").write_text("boxes: 3\nanchors: {grids: [2], k: '${boxes}'}")
+    ssd("anchors", "experiment=mine.yaml", "out=o")
+    assert metrics("o")["anchors"] == 2 * 2 * 3

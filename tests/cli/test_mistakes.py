@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -48,6 +49,23 @@ from tests.helpers import TINY, snapshot, voc_object, write_voc
         ("data.size=100000", "data.size is past the limit of 4,096"),
         ("data.keep=[elipse]", "did you mean ellipse?"),
         ("data.download=true", "add data=voc07"),
+        ("-m anchors.k=range(5,1)", "anchors.k=range(5,1) has no values, so nothing would run"),
+        ("-m anchors.k=range(1,5,0)", "anchors.k=range(1,5,0) never ends"),
+        ("-m anchors.zoom=range(1,nan)", "never ends"),
+        ("-m anchors.zoom=interval(1,2)", "has no list of values for a grid"),
+        ("-m anchors.zoom=interval(1,2) hydra/sweeper=basic", "has no list of values for a grid"),
+        ("-m anchors.zoom=interval(2,1)", "write interval(LOW,HIGH)"),
+        ("-m +hydra.sweeper.params={anchors.k:'range(5,1)'}", "has no values"),
+        ("-m seed=shuffle(range(0,100000000000))", "past the limit of 5,000 variants"),
+        ("-m matcher=glob(zz*)", "matches no choice"),
+        ("-m anchors.k=glob(*)", "anchors.k is not one"),
+        ("-m anchors.k=foo(1)", "Unknown function 'foo'"),
+        ("-m dry_run=true,false", "dry_run is a setting of the whole command"),
+        ("matcher=[ssd,atss]", "leave out the brackets"),
+        ("data=./broken", "write data.root=./broken"),
+        ("~seed", "The config has no seed"),
+        ("~trainer", "The config has no trainer._target_"),
+        ("nms=3", "nms is a section of the config"),
         ("-m nms.iou=0.5,1.5", "nms.iou should be"),
         ("-m data.root=broken,empty", "bad.xml"),
         ("-m matcher=atss matcher.threshold=0.4,0.5", "matcher.threshold is not a setting that anything here reads"),
@@ -63,6 +81,24 @@ def test_a_mistake_gets_one_sentence_and_changes_nothing(ssd, tmp_path, override
     [line] = ssd("train", *TINY, *overrides.split(), "out=o", status=2).err.splitlines()
     assert message in line
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("group", "content", "message"),
+    [
+        ("data", "path: pets\ntrain: images/train\nnames: {0: cat}", "describes a YOLO data set"),
+        ("data", "rot: pets", "has no setting rot: did you mean root?"),
+        ("data", "- a", "holds no settings"),
+        ("data", "", "holds no settings"),
+        ("data", "a: [", "cannot be read as YAML"),
+        ("data", "_target_: ssd_lightning.training.ATSSMatcher", "is a config of matcher, not of data"),
+        ("experiment", "anchor: {k: 3}", "anchor, in your YAML file, is not a setting"),
+    ],
+)
+def test_a_yaml_file_that_is_no_config_of_its_group_gets_a_sentence(ssd, group, content, message):
+    Path("mine.yaml").write_text(content)
+    [line] = ssd("train", *TINY, f"{group}=mine.yaml", "dry_run=true", status=2).err.splitlines()
+    assert message in line
 
 
 def test_a_users_own_files_are_not_overwritten(ssd, tmp_path):

@@ -54,7 +54,7 @@ def test_a_variant_that_does_not_read_a_swept_key_runs_once(ssd, launcher):
 
 def test_a_dry_run_prints_the_plan_and_writes_nothing(ssd, tmp_path):
     said = ssd("train", "-m", *TINY, *GRID, "seed=0,1", "dry_run=true").out
-    assert "Variants: 16, of which done: 0. Trainings: 8. Groups: 2." in said
+    assert "Runs: 16, of which done: 0. Trainings: 8. Groups: 2." in said
     assert "Group 2, on 1 x " in said
     assert not list(tmp_path.iterdir())
 
@@ -65,6 +65,11 @@ def test_a_sweep_may_be_written_in_a_users_own_yaml(ssd, tmp_path):
     (tmp_path / "mine" / "experiment" / "ks.yaml").write_text(content)
     ssd("train", "--config-dir", "mine", "experiment=ks", *TINY, "out=o")
     assert [row["anchors.k"] for row in table("o/results.csv")] == ["1", "3"]
+
+
+def test_a_glob_sweeps_the_choices_that_it_matches(ssd):
+    ssd("anchors", "-m", "matcher=glob(*,exclude=t*)", "out=o")
+    assert [row["matcher"] for row in table("o/results.csv")] == ["atss", "fast", "ssd"]
 
 
 def test_seed_0_is_a_seed(ssd):
