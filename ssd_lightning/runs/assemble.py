@@ -14,6 +14,7 @@ from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities import disable_possible_user_warnings
 
 from ssd_lightning.data import DetectionDataModule
+from ssd_lightning.errors import UserError
 from ssd_lightning.model import Backbone
 from ssd_lightning.runs.checkpoint import Checkpoint
 from ssd_lightning.runs.config import Config, build, ranks
@@ -91,6 +92,11 @@ def trainer(
     for name, ours in (("callbacks", callbacks), ("plugins", plugins)):
         theirs = build(settings.get(name) or [], f"trainer.{name}")
         given[name] = [*ours, *(theirs if isinstance(theirs, list) else [theirs])]
+    for callback in given["callbacks"]:
+        if not isinstance(callback, pl.Callback):
+            raise UserError(
+                f"trainer.callbacks has {callback!r}, which is no Callback: write {{_target_: MODULE.CLASS}}."
+            )
     own = {name: value for name, value in settings.items() if name not in given}
     built = build(_REPLACED | own, "trainer", **given)
     # Signals belong to the command or the cluster's job. Lightning's handler would broadcast in the middle of a step.

@@ -1,8 +1,9 @@
 """Checks of the Trainer's arguments that Lightning accepts, and then fails on or misreads during the training."""
 
 import math
+import re
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -34,6 +35,8 @@ def _schema(
     log_every_n_steps: _Whole | None = None,
     accumulate_grad_batches: _Count = 1,
     gradient_clip_val: _NonNegative | None = None,
+    deterministic: Annotated[bool, Field(strict=True)] | Literal["warn"] | None = None,
+    profiler: Annotated[str, Field(strict=True)] | dict[str, Any] | None = None,
     **others: Any,
 ) -> None:
     """Its signature says what each argument may be."""
@@ -45,6 +48,11 @@ def check_trainer(trainer: Config) -> None:
         _schema(**trainer)
     except UserError as error:
         raise error.within("trainer") from None
+    max_time = trainer.get("max_time")
+    if max_time is not None and re.fullmatch("[0:]+", str(max_time)):
+        raise UserError(f"trainer.max_time={max_time} leaves no time to train: raise it, or remove it.")
+    if re.search("spawn|fork|notebook", str(strategy := trainer.get("strategy"))):
+        raise UserError(f"trainer.strategy={strategy} starts processes, which this command does itself: use ddp.")
 
 
 def fitted_to_splits(config: Config, batch_size: int, val_images: int, train_images: int | None = None) -> Config:
@@ -58,6 +66,7 @@ def fitted_to_splits(config: Config, batch_size: int, val_images: int, train_ima
 
     at_least_one("limit_val_batches", val_images)
     if train_images is None:
+        at_least_one("overfit_batches", val_images)
         return trainer
     at_least_one("limit_train_batches", train_images)
     if trainer.get("overfit_batches"):

@@ -138,3 +138,10 @@ def test_a_resume_whose_best_checkpoint_is_gone_says_so_and_can_be_repeated(ssd,
     assert "best.ckpt is missing or damaged" in ssd(*command, status=1).out
     ssd(*command)
     assert_same(weights("o"), weights(start))
+
+
+@pytest.mark.slow
+def test_the_start_is_a_candidate_on_several_ranks(ssd, start):
+    ssd("train", f"checkpoint={start}", *RUINOUS, "trainer.devices=2", "out=o")
+    assert (metrics("o")["epoch"], metrics("o")["val/voc07_map"]) == (0, metrics(start)["val/voc07_map"])
+    assert_same(weights("o"), weights(start))

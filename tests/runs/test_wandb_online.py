@@ -185,3 +185,20 @@ def test_the_stop_button_stops_that_variant_alone(ssd, server, monkeypatch):
     ssd("train", *TINY, "anchors.k=1", "out=alone")
     assert_same(weights(Path("o") / rows[1]["run"]), weights("alone"))
     assert "Trainings: 0" in ssd("train", "-m", *settings, "out=o").out
+
+
+@pytest.mark.slow
+def test_the_stop_button_stops_a_training_on_several_ranks(ssd, server):
+    server.stopped = {"o"}
+    ssd(
+        "train",
+        *TINY,
+        "logger=wandb",
+        "trainer.devices=2",
+        "trainer.max_epochs=5000",
+        "trainer.check_val_every_n_epoch=2",
+        "out=o",
+    )
+    assert Run.read(Path("o")).status == "stopped"
+    assert list(server.exit_codes.values()) == [0]
+    ssd("eval", "checkpoint=o", "out=scored")
