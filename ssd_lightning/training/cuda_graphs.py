@@ -63,7 +63,7 @@ class CudaGraphs:
                 return outputs
             if self._waits[key]:
                 return function(inputs)
-            tensors = _tensors_in(inputs)
+            tensors = tensors_in(inputs)
             shapes = tuple((tensor.shape, tensor.dtype) for tensor in tensors)
             if (recording := self._recordings.get((key, shapes))) is None:
                 recording = self._recordings[key, shapes] = self._record(function, inputs, generators)
@@ -98,7 +98,7 @@ class CudaGraphs:
         finally:
             if collecting:
                 gc.enable()
-        return _Recording(graph, _tensors_in(inputs), outputs)
+        return _Recording(graph, tensors_in(inputs), outputs)
 
     def _make_room(self) -> None:
         """A function that runs as it is cannot use the graphs' memory, and may need as much. They are recorded anew."""
@@ -108,12 +108,13 @@ class CudaGraphs:
             self._pool = torch.cuda.graph_pool_handle()
 
 
-def _tensors_in(structure: Any) -> list[Tensor]:
+def tensors_in(structure: Any) -> list[Tensor]:
+    """Returns the tensors in nested tuples, dicts and dataclasses, in a fixed order."""
     if isinstance(structure, Tensor):
         return [structure]
     if isinstance(structure, dict) or hasattr(structure, "__dataclass_fields__"):
         structure = tuple((structure if isinstance(structure, dict) else vars(structure)).values())
-    return [tensor for part in structure for tensor in _tensors_in(part)] if isinstance(structure, tuple) else []
+    return [tensor for part in structure for tensor in tensors_in(part)] if isinstance(structure, tuple) else []
 
 
 @contextmanager
