@@ -8,7 +8,8 @@ from tests.helpers import TINY, metrics, table, voc_object, write_voc
 
 
 def test_an_image_is_followed_through_a_trained_detector(ssd):
-    write_voc(Path("voc"), {"a": voc_object((1, 1, 50, 40), "$x$ 猫") * 2, "empty": ""}, train="a", val=["empty"])
+    cat = voc_object((1, 1, 50, 40), "$x$ 猫")
+    write_voc(Path("voc"), {"a": cat * 2, "empty": "", "other": cat}, train="a", val=["empty", "other"])
     ssd("train", *TINY, "data.root=voc", "augment=ssd", "out=run")
     ssd("explain", "checkpoint=run", "split=train", "image=a.jpg", "score=0.01", "out=o")
     names = ["1-default-boxes", "2-matches", "3-decoded", "4-nms", "augmented"]
@@ -17,7 +18,7 @@ def test_an_image_is_followed_through_a_trained_detector(ssd):
     assert "zoom_out" in Path("o/config.yaml").read_text()
     assert "image=2007_000027 is not" in ssd("explain", "checkpoint=run", "image=2007_000027", status=2).err
     assert metrics("o")["objects"] == 2 <= metrics("o")["positives"]
-    assert "checkpoint=RUN" in ssd("explain", *TINY, "data.root=voc", "out=untrained").out
+    assert "checkpoint=RUN" in ssd("explain", *TINY, "data.root=voc", "image=empty", "out=untrained").out
     assert "such as empty" in ssd("explain", "checkpoint=run", "image=b", status=2).err
 
 
