@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ssd_lightning.data.groups import ImageGroups, same_source_pairs
+from ssd_lightning.data.groups import ImageGroups, copy_pairs, user_group_pairs
 from ssd_lightning.data.near_duplicates import near_duplicate_pairs
 from ssd_lightning.data.records import Records, joined
 from ssd_lightning.data.signatures import recognised
@@ -86,11 +86,11 @@ class Division:
     @cached_property
     def _groups(self) -> ImageGroups:
         images, source = self._images, self._source
-        same_source = same_source_pairs(images, self._identity, self._settings.group_by, self._problems)
+        user_groups = user_group_pairs(images, self._settings.group_by, self._problems)
         near_duplicates = np.zeros((0, 2), int)
         if self._by_content:
             near_duplicates = near_duplicate_pairs(images, (source.root, "near-duplicates"))
-        return ImageGroups(len(images), same_source, near_duplicates)
+        return ImageGroups(len(images), copy_pairs(images, self._identity), user_groups, near_duplicates)
 
     @cached_property
     def _held_before(self) -> np.ndarray:

@@ -20,38 +20,45 @@ _ROBOFLOW_MARKER = ".rf."  # Roboflow exports each copy of a photo as NAME.rf.HA
 class ImageGroups:
     """The relations among N images. Every mask that a method takes or returns is [N].
 
+    Images have the same source if they are copies of one photo, or share a group of the user's. They stay together.
+
     Args:
-        same_source: Pairs [P, 2] that are never separated: equal files, Roboflow's copies, and `data.group_by`.
+        copies: Pairs [P, 2] of equal files, and of Roboflow's copies.
+        user_groups: Pairs [P, 2] that share a group of `data.group_by`.
         near_duplicates: Pairs [P, 2] that look alike. A long chain of them, such as a video, can be cut.
 
     Attributes:
-        group: A number for each image, shared by all the images that a chain of either kind of pair connects.
+        group: A number for each image, shared by all the images that a chain of any kind of pair connects.
     """
 
-    def __init__(self, count: int, same_source: np.ndarray, near_duplicates: np.ndarray) -> None:
+    def __init__(self, count: int, copies: np.ndarray, user_groups: np.ndarray, near_duplicates: np.ndarray) -> None:
         self._near_duplicates = near_duplicates
-        self._graph = _graph(count, np.concatenate([same_source, near_duplicates]))
-        self._source = connected_components(_graph(count, same_source), directed=False)[1]
+        self._graph = _graph(count, copies, user_groups, near_duplicates)
+        self._photo = connected_components(_graph(count, copies), directed=False)[1]
+        self._source = connected_components(_graph(count, copies, user_groups), directed=False)[1]
         self.group = connected_components(self._graph, directed=False)[1]
 
     def with_same_source(self, images: np.ndarray) -> np.ndarray:
         return np.isin(self._source, self._source[images])
 
     def with_near_duplicates(self, images: np.ndarray) -> np.ndarray:
-        """Adds the images that have the source of one of these, or of a direct near-duplicate of one."""
+        """Adds the images of the same sources, their direct near-duplicates, and the copies of those."""
         reached = self.with_same_source(images)
         reached[self._near_duplicates[reached[self._near_duplicates].any(axis=1)]] = True
-        return self.with_same_source(reached)
+        return np.isin(self._photo, self._photo[reached])
 
     def with_whole_groups(self, images: np.ndarray) -> np.ndarray:
         return np.isin(self.group, self.group[images])
 
     def stretch(self, start: int, allowed: np.ndarray, size: int) -> np.ndarray:
-        """Returns the `size` allowed images nearest to `start` in its group, with the others of their sources."""
+        """Returns at least `size` allowed images if it can: the whole sources nearest to `start` in its group."""
         nearest = breadth_first_order(self._graph, start, directed=False, return_predecessors=False)
-        chosen = np.zeros_like(allowed)
-        chosen[nearest[allowed[nearest]][:size]] = True
-        return self.with_same_source(chosen) & allowed
+        sources, first, counts = np.unique(
+            self._source[nearest[allowed[nearest]]], return_index=True, return_counts=True
+        )
+        order = first.argsort()
+        needed = counts[order].cumsum().searchsorted(size) + 1
+        return np.isin(self._source, sources[order[:needed]]) & allowed
 
 
 def check_group_by(group_by: str | None) -> None:
@@ -64,25 +71,28 @@ def check_group_by(group_by: str | None) -> None:
         ) from None
 
 
-def same_source_pairs(records: Records, identities: np.ndarray, group_by: str | None, problems: Problems) -> np.ndarray:
-    """Returns pairs [P, 2] that have equal `identities`, Roboflow's same original, or one group of `group_by`."""
+def copy_pairs(records: Records, identities: np.ndarray) -> np.ndarray:
+    """Returns pairs [P, 2] that have equal `identities`, or that Roboflow made from the same original."""
+    originals = [original_name(path) if _ROBOFLOW_MARKER in _name(path) else None for path in _paths(records)]
+    return np.concatenate([_pairs_with_equal(identities.tolist()), _pairs_with_equal(originals)])
+
+
+def user_group_pairs(records: Records, group_by: str | None, problems: Problems) -> np.ndarray:
+    """Returns pairs [P, 2] that `data.group_by` puts in one group."""
+    if not group_by or not len(records):
+        return _pairs_with_equal([])
     paths = _paths(records)
-    originals = [original_name(path) if _ROBOFLOW_MARKER in _name(path) else None for path in paths]
-    pairs = [_pairs_with_equal(identities.tolist()), _pairs_with_equal(originals)]
     if group_by == FOLDER:
-        pairs.append(_pairs_with_equal([folder_of(path) for path in paths]))
-    elif group_by and paths:
-        pattern = re.compile(group_by)
-        matches = [pattern.search(_name(path)) for path in paths]
-        if not any(matches):
-            raise UserError(
-                f"data.group_by={group_by} matches no image's name, such as {_name(paths[0])}: "
-                f"give a regular expression that does, or {FOLDER}."
-            )
-        unmatched = np.flatnonzero([match is None for match in matches])
-        problems.add("Images whose names data.group_by does not match", records, unmatched)
-        pairs.append(_pairs_with_equal([match and (match.groups() or match[0]) for match in matches]))
-    return np.concatenate(pairs)
+        return _pairs_with_equal([folder_of(path) for path in paths])
+    matches = [re.search(group_by, _name(path)) for path in paths]
+    if not any(matches):
+        raise UserError(
+            f"data.group_by={group_by} matches no image's name, such as {_name(paths[0])}: "
+            f"give a regular expression that does, or {FOLDER}."
+        )
+    unmatched = np.flatnonzero([match is None for match in matches])
+    problems.add("Images whose names data.group_by does not match", records, unmatched)
+    return _pairs_with_equal([match and (match.groups() or match[0]) for match in matches])
 
 
 def original_name(path: str) -> str:
@@ -112,5 +122,6 @@ def _pairs_with_equal(keys: Sequence[object]) -> np.ndarray:
     return np.array(pairs, dtype=int).reshape(-1, 2)
 
 
-def _graph(count: int, pairs: np.ndarray) -> csr_array:
+def _graph(count: int, *kinds: np.ndarray) -> csr_array:
+    pairs = np.concatenate(kinds)
     return coo_array((np.ones(len(pairs), bool), tuple(pairs.T.astype(np.int32))), (count, count)).tocsr()

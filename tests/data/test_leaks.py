@@ -106,6 +106,14 @@ def test_of_one_long_video_a_stretch_is_held_out_and_its_neighbours_are_not_trai
     assert abs(train[:, None] - val).min() > 2
 
 
+def test_of_the_users_groups_that_border_on_a_held_out_one_only_the_near_duplicates_are_left_out(tmp_path):
+    for part in range(5):
+        clip(tmp_path, part, 0, range(14 * part, 14 * part + 14))
+    found = Catalog(tmp_path, group_by=r"^\d")
+    assert (len(found.split("val")), len(subjects(found, "val")), len(subjects(found, "train"))) == (14, 1, 4)
+    assert len(found.split("train")) < 56
+
+
 def test_splits_that_were_drawn_frame_by_frame_are_kept_and_the_remedy_divides_them_anew(tmp_path):
     for number in range(5):
         clip(tmp_path / "train", number, number, range(0, 12, 2))

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import pytorch_lightning as pl
 import timm
 import torch
 import yaml
@@ -70,6 +71,26 @@ def test_each_member_counts_only_the_backbone_stages_that_its_grids_read(ssd):
 def test_several_workers_share_a_cpu(ssd):
     assert "Groups: 2." in ssd("train", "-m", *TINY, "anchors.k=1,2,3", "hydra.launcher.workers=2", "out=o").out
     assert [row["status"] for row in table("o/results.csv")] == ["finished"] * 3
+
+
+class ShortOfMemoryOnce(pl.Callback):
+    def on_train_epoch_start(self, trainer, module):
+        with Path(f"epochs-of-seed-{module.seed}").open("a") as file:
+            file.write(str(trainer.current_epoch))
+        if (module.seed, trainer.current_epoch) == (1, 1) and Path("fault").exists():
+            Path("fault").unlink()
+            raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
+
+
+@pytest.mark.slow
+def test_a_training_that_runs_out_of_memory_beside_another_loses_no_finished_epoch(ssd):
+    callback = f"trainer.callbacks=[{{_target_:{__name__}.ShortOfMemoryOnce}}]"
+    command = ("train", "-m", *TINY, callback, "seed=0,1", "hydra.launcher.workers=2")
+    Path("fault").touch()
+    ssd(*command, "out=disturbed")
+    assert Path("epochs-of-seed-1").read_text() == "011"
+    ssd(*command, "out=calm")
+    assert_same_sweeps("disturbed", "calm")
 
 
 def test_synchronised_batchnorm_keeps_timms_activations():
