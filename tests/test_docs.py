@@ -70,7 +70,7 @@ def test_the_reference_has_every_key_and_no_other():
     listed = {key for cell in re.findall(r"^\| (`.*?) \|", keys, re.MULTILINE) for key in re.findall(r"`(.*?)`", cell)}
     real = {".".join(key.split(".")[:2]) for key, _ in leaves(composed()) if not key.endswith("_target_")}
     real = {re.sub(r"^(trainer|logger)\..*", r"\1.*", key) for key in real}
-    assert listed == real | {"out", "dry_run", "augment.geometry", "augment.transforms"}
+    assert listed == real | {"out", "dry_run", "reuse", "augment.geometry", "augment.transforms"}
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
