@@ -108,8 +108,10 @@ class Catalog:
 
     def notes(self) -> list[str]:
         """What a user should know about the splits used so far."""
-        sizes = ", ".join(f"{len(records):,} {name}" for name, records in self._ready.items())
-        notes = [f"{self.root}: {sizes} images; {len(self.categories)} classes."]
+        counts = {name: f"{len(records):,}" for name, records in self._ready.items()}
+        sizes = ", ".join(count if name == WHOLE_SET else f"{count} {name}" for name, count in counts.items())
+        classes = "1 class" if len(self.categories) == 1 else f"{len(self.categories)} classes"
+        notes = [f"{self.root}: {sizes} images; {classes}."]
         if "val" in self._ready and self.holds_out:
             notes.append("The validation images are held out of the training split.")
         notes += self._trained_on_notes()
@@ -173,8 +175,9 @@ class Catalog:
         was = "was" if self._split_settings.trained_on else "may have been"
         for name, records in self._ready.items():
             if name != "train" and (count := self.count_trained_on(name)):
+                images = "images" if name == WHOLE_SET else f"{name} images"
                 yield (
-                    f"The checkpoint {was} trained on {count:,} of the {len(records):,} {name} images, "
+                    f"The checkpoint {was} trained on {count:,} of the {len(records):,} {images}, "
                     "or on near-duplicates of them, which inflates its scores there."
                 )
 

@@ -1,6 +1,7 @@
 """The variants of one or more sweeps, ranked, and which of them can be told from the best."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
@@ -22,6 +23,7 @@ from ssd_lightning.runs.sweep_folder import read_runs
 
 BEST, TIED, WORSE = "best", "tied", "worse"
 _OF_THE_BACKBONE = ("backbone.", "data.size", "trainer.precision", "trainer.accelerator", "code_version")
+_TEST_SPLIT = re.compile(r"(?<![A-Za-z])(?i:(mini|val|dev)?test)|(?<=[a-z])Test")
 _SAME_SPEED = 1.1  # latencies nearer than this differ between two timings
 NEAR_THE_BEST = 0.03  # of the best score: a tie alone may hide a large gap, where the noise is large
 ZERO = 0.0005  # a lower score is printed as 0.000
@@ -249,5 +251,6 @@ def _differing(configs: Iterable[Config]) -> list[str]:
 
 
 def _on_test(facts: Config) -> bool:
+    """Returns whether a scored split is named as a test split, as `test2017` and `minitest` are and `latest` is not."""
     split = facts.get("split", "val")
-    return "test" in str(facts.get("data.val") if split == "val" else split)
+    return bool(_TEST_SPLIT.search(str(facts.get("data.val") if split == "val" else split)))

@@ -170,3 +170,9 @@ def test_a_silent_host_ends_a_download(tmp_path, monkeypatch):
     monkeypatch.setattr("ssd_lightning.download.TIMEOUT_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(UserError, match="timed out"):
         archive(f"http://127.0.0.1:{silent.getsockname()[1]}/voc.tar", b"").fetch(tmp_path)
+
+
+def test_a_data_set_with_no_splits_is_counted_without_a_splits_name(tmp_path):
+    catalog = Catalog(write_voc(tmp_path, {str(n): voc_object((1 + n, 1, 50, 60)) for n in range(4)}))
+    catalog.split("all")
+    assert catalog.notes()[0] == f"{tmp_path}: 4 images; 1 class."

@@ -104,3 +104,15 @@ def test_runs_of_other_code_are_marked_and_join_no_mean(tmp_path):
     assert [(row["code_version"], row["val/map"]) for row in rows(study)] == [(2, 0.6), (2, 0.5), (1, 0.2), (1, 0.1)]
     assert "2 versions of the code" in " ".join(conclusion(study))
     assert plots(study)["effects"]["anchors.k"]["data"][0]["y"] == [0.5, 0.6]
+
+
+@pytest.mark.parametrize(
+    ("split", "is_test"),
+    [
+        *[(name, True) for name in ("test", "Test", "VOC2007/test", "test-dev2017", "minitest", ["val", "test"])],
+        *[(name, False) for name in ("val", "latest", "contest_val", "shortest")],
+    ],
+)
+def test_only_a_split_that_is_named_test_gives_test_scores(tmp_path, split, is_test):
+    study = Study([made_up(tmp_path, [(1, 0, 0.5, 1), (2, 0, 0.4, 1)], data={"val": split})])
+    assert ("These are test scores" in conclusion(study)[0]) == is_test
