@@ -17,6 +17,7 @@ from torchvision.models import detection
 
 from ssd_lightning import Detections, Detector, UserError, draw
 from ssd_lightning.data.generated import generated_set
+from ssd_lightning.data.images import IMAGE_SUFFIXES, as_pixels
 from ssd_lightning.pictures.colours import colour
 from tests.helpers import metrics, serving, snapshot, write_coco, write_image
 
@@ -64,6 +65,12 @@ def test_results_have_the_users_category_ids_and_are_read_back_by_file_name(ssd,
     path.write_text(json.dumps(json.loads(path.read_text()) | truth))
     ssd("eval", "detections=found/detections.json", "data.root=set", "out=scored")
     assert metrics("scored")["val/map"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("suffix", sorted(IMAGE_SUFFIXES))
+def test_every_kind_of_file_that_counts_as_an_image_can_be_read(tmp_path, suffix):
+    write_image(tmp_path / f"a{suffix}", size=(100, 80))
+    assert as_pixels(tmp_path / f"a{suffix}").shape == (80, 100, 3)
 
 
 def test_an_unreadable_file_is_named_and_the_rest_are_done(ssd, trained):
@@ -159,7 +166,7 @@ def test_the_onnx_file_stands_alone_with_any_batch_and_with_nothing_found(traine
 
 
 def test_an_export_that_differs_from_torch_is_refused(ssd, trained, monkeypatch):
-    monkeypatch.setattr("ssd_lightning.inference.export._pooling", lambda old, new: torch.ones(new, old))
+    monkeypatch.setattr("ssd_lightning.inference.export._Constants.boxes", property(lambda self: self._boxes + 0.1))
     assert "does not give torch's results" in ssd("export", f"checkpoint={trained}", "out=o", status=2).err
     assert not Path("o").exists()
 
