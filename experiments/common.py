@@ -15,8 +15,8 @@ from huggingface_hub.constants import HF_HOME
 from hydra import compose, initialize_config_module
 from omegaconf import OmegaConf
 
+from ssd_lightning.hardware import best_accelerator
 from ssd_lightning.runs.provenance import environment
-from ssd_lightning.training.hardware import best_accelerator
 
 
 class Cost(NamedTuple):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ssd_lightning import pretrained
-from ssd_lightning.runs.checkpoint import Checkpoint
+from ssd_lightning.inference.checkpoint import Checkpoint
 
 checkpoint = Checkpoint.load(pretrained.locate(sys.argv[1]))
 config = checkpoint.for_evaluation() | {"trainer": {"precision": "auto"}}

@@ -20,12 +20,12 @@ from torchvision.io import decode_image
 from torchvision.transforms import v2
 from waits import print_waits
 
+from ssd_lightning.config import build
 from ssd_lightning.data import DetectionDataModule
 from ssd_lightning.data.generated import generated_set
 from ssd_lightning.evaluation import COCOMetric
 from ssd_lightning.evaluation.coco import FIGURES
 from ssd_lightning.files import read_json
-from ssd_lightning.runs.config import build
 from ssd_lightning.structures import Detections, Targets
 
 # The share that the recipe holds out of trainval, scored every epoch.

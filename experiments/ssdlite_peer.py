@@ -13,9 +13,9 @@ from torchvision.models.detection import ssdlite
 
 from ssd_lightning.data import DetectionDataModule
 from ssd_lightning.evaluation import Scorer
+from ssd_lightning.hardware import keep_freed_memory
 from ssd_lightning.model import SSDLiteMobileNet
 from ssd_lightning.structures import Detections
-from ssd_lightning.training.hardware import keep_freed_memory
 
 BATCH = 16
 

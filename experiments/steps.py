@@ -17,6 +17,8 @@ from torchvision.models.detection import ssd300_vgg16, ssdlite320_mobilenet_v3_l
 from torchvision.ops import box_iou
 
 from ssd_lightning.data import DetectionDataModule
+from ssd_lightning.hardware import best_accelerator, best_precision, keep_freed_memory
+from ssd_lightning.inference.checkpoint import Checkpoint
 from ssd_lightning.inference.network import Network
 from ssd_lightning.model import (
     NMS,
@@ -30,11 +32,9 @@ from ssd_lightning.model import (
 )
 from ssd_lightning.model.pyramid import Pyramid
 from ssd_lightning.pretrained import locate
-from ssd_lightning.runs import assemble
-from ssd_lightning.runs.checkpoint import Checkpoint
 from ssd_lightning.sweep.devices import Machine
+from ssd_lightning.training import builders
 from ssd_lightning.training.depthwise import quicken_depthwise
-from ssd_lightning.training.hardware import best_accelerator, best_precision, keep_freed_memory
 
 DEVICE, BATCH, SIDE = torch.device(best_accelerator()), 32, 300
 ON_CPU = DEVICE.type == "cpu"
@@ -71,8 +71,8 @@ def _our_rate(root, name):
     config["data"]["root"] = root
     brief = {"max_epochs": -1, "max_steps": warm + counted, "limit_val_batches": 0, "check_val_every_n_epoch": 1}
     config["trainer"] = Machine.local().settle(config["trainer"] | brief)
-    data = assemble.training_data(config)
-    assemble.trainer(config, [Clock()]).fit(assemble.module([config], data), data)
+    data = builders.build_data(config)
+    builders.build_trainer(config, [Clock()]).fit(builders.build_module([config], data), data)
     return sum(images[warm:]) / (marks[1] - marks[0])
 
 
@@ -107,7 +107,7 @@ def _their_rate(root, name, tuned):
 
 def loss(options):
     """From random outputs and the labels of 32 images to the outputs' gradients."""
-    recipe, data = assemble.recipe(composed("experiment=ssd300")), DetectionDataModule(options.root)
+    recipe, data = builders.build_recipe(composed("experiment=ssd300")), DetectionDataModule(options.root)
     targets = data.dataset("train").__getitems__(range(BATCH)).targets.learnable().normalized()
     targets = pl.utilities.move_data_to_device(targets, DEVICE)
     anchors, theirs = DefaultBoxes(recipe.anchors).to(DEVICE), _ssd300(len(data.classes))
@@ -135,7 +135,7 @@ def loss(options):
 
 def suppression(options):
     """From raw outputs for 32 images to their detections, at the paper's thresholds."""
-    anchors = DefaultBoxes(assemble.recipe(composed("experiment=ssd300")).anchors).to(DEVICE)
+    anchors = DefaultBoxes(builders.build_recipe(composed("experiment=ssd300")).anchors).to(DEVICE)
     cases = [("untrained", Predictions(*_random_outputs(len(anchors), 20), anchors, SSDCoder(), background=True))]
     for path in options.trained:
         network = Network(Checkpoint.load(locate(path))).to(DEVICE)

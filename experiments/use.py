@@ -20,8 +20,8 @@ from common import print_head, print_row, ssd, timed
 from ssd_lightning import Detector
 from ssd_lightning.data.images import read_image
 from ssd_lightning.files import read_json
+from ssd_lightning.inference.checkpoint import Checkpoint
 from ssd_lightning.model import SSDLiteMobileNet
-from ssd_lightning.runs.checkpoint import Checkpoint
 
 VIEWING = 0.5
 

@@ -26,7 +26,7 @@ import pytorch_lightning as pl
 from ssd_lightning.data import DetectionDataModule
 from ssd_lightning.model import Anchors, TimmBackbone
 from ssd_lightning.training import Recipe, SSDModule
-from ssd_lightning.training.hardware import best_accelerator, best_precision
+from ssd_lightning.hardware import best_accelerator, best_precision
 data = DetectionDataModule(sys.argv[1], size=160)
 module = SSDModule(TimmBackbone("resnet18.a1_in1k", size=160), data.classes, Recipe(Anchors([10, 5])))
 precision = best_precision(best_accelerator())

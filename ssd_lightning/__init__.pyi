@@ -1,4 +1,4 @@
 from .errors import UserError as UserError
 from .inference.detector import Detector as Detector
-from .pictures.draw import draw as draw
+from .inference.draw import draw as draw
 from .structures import Detections as Detections

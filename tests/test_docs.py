@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ssd_lightning.runs.config import leaves
+from ssd_lightning.config import leaves
 from tests.helpers import TINY, composed, table, write_image
 
 ROOT = Path(__file__).parents[1]

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from ssd_lightning.model import DefaultBoxes
-from ssd_lightning.runs import assemble
+from ssd_lightning.training import builders
 from tests.helpers import TINY, composed, table, voc_object, write_voc
 
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
@@ -26,7 +26,8 @@ def with_ssd():
 )
 def test_the_papers_ablations_have_its_numbers_of_boxes(choice, boxes):
     assert (
-        len(DefaultBoxes(assemble.recipe(composed("experiment=ssd300", f"anchors=ssd300_{choice}")).anchors)) == boxes
+        len(DefaultBoxes(builders.build_recipe(composed("experiment=ssd300", f"anchors=ssd300_{choice}")).anchors))
+        == boxes
     )
 
 

@@ -13,10 +13,10 @@ from torch import Tensor
 from ssd_lightning.analysis.labels import crowding
 from ssd_lightning.analysis.reach import best_iou
 from ssd_lightning.boxes import sizes
+from ssd_lightning.hardware import keep_freed_memory
 from ssd_lightning.model import Anchors, DefaultBoxes, Predictions
 from ssd_lightning.structures import Targets
 from ssd_lightning.training import Matcher
-from ssd_lightning.training.hardware import keep_freed_memory
 
 _SIZES, _RATIOS = (0.05, 0.1, 0.2, 0.4, 0.7), (0.25, 0.5, 0.8, 1.25, 2, 4)
 _PAIRS_AT_ONCE = 2**20

@@ -12,9 +12,9 @@ from typing import Any
 from rich.console import Console
 from yaml import YAMLError
 
+from ssd_lightning.config import label, unknown_key
 from ssd_lightning.errors import UserError
 from ssd_lightning.files import read_json
-from ssd_lightning.runs.config import label, unknown_key
 
 
 def split_folders(command: str, arguments: Sequence[str]) -> tuple[list[Path], list[str]]:

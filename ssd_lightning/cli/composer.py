@@ -24,9 +24,9 @@ from ssd_lightning.cli.arguments import new_out
 from ssd_lightning.cli.grammar import FILE_PREFIX, check_grid, check_sweep, named_choices, without_glob
 from ssd_lightning.cli.overrides import for_hydra, quoted
 from ssd_lightning.cli.yaml_files import load_choice
+from ssd_lightning.config import Config, without
 from ssd_lightning.errors import UserError, suggest
 from ssd_lightning.files import digest
-from ssd_lightning.runs.config import Config, without
 
 # These are settings of the whole command, and of no run.
 COMMAND_KEYS = ("out", "dry_run", "reuse")

@@ -6,9 +6,9 @@ from typing import Any
 
 from ssd_lightning.cli.arguments import call, claim, new_out
 from ssd_lightning.cli.startup import importing
+from ssd_lightning.config import build
 from ssd_lightning.files import replacing, write_json
 from ssd_lightning.pretrained import SHIPPED, locate
-from ssd_lightning.runs.config import build
 from ssd_lightning.settings import checked
 
 
@@ -22,9 +22,9 @@ def _export(
 ) -> int:
     out, file = claim(out or new_out(), ("detector.onnx",), "onnx_megabytes"), locate(checkpoint)
     with importing():
+        from ssd_lightning.inference.checkpoint import Checkpoint
         from ssd_lightning.inference.export import to_onnx
         from ssd_lightning.inference.network import Network
-        from ssd_lightning.runs.checkpoint import Checkpoint
 
         loaded = Checkpoint.load(file, trust)
         network = Network(loaded)

@@ -17,8 +17,8 @@ from ssd_lightning.cli.spelling import refuse_misspelt
 from ssd_lightning.cli.startup import importing, start_forkserver
 from ssd_lightning.cli.yaml_files import check_top_level
 from ssd_lightning.commands.names import ENTRIES
+from ssd_lightning.config import Config, build, without
 from ssd_lightning.errors import UserError
-from ssd_lightning.runs.config import Config, build, without
 from ssd_lightning.runs.folder import Run
 from ssd_lightning.sweep.jobs import Job
 

@@ -8,8 +8,8 @@ from itertools import product
 
 from ssd_lightning.cli.composer import COMMAND_KEYS, Composer, task_overrides
 from ssd_lightning.cli.constructors import OURS, settings_in_source
+from ssd_lightning.config import Config, merged
 from ssd_lightning.errors import UserError
-from ssd_lightning.runs.config import Config, merged
 from ssd_lightning.sweep.jobs import unknown_part
 
 _TRAINER = "pytorch_lightning.Trainer"

@@ -12,8 +12,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ssd_lightning.cli.constructors import settings_in_source
+from ssd_lightning.config import Config
 from ssd_lightning.errors import UserError, describe, suggest
-from ssd_lightning.runs.config import Config
 
 _CONF = Path(str(files("ssd_lightning.conf")))
 # Each of these is built from a `_target_` and its settings.

@@ -7,10 +7,10 @@ from rich.console import RenderableType
 
 from ssd_lightning.analysis.judge import judge
 from ssd_lightning.commands.labels import labels_only
+from ssd_lightning.config import Config, build
 from ssd_lightning.errors import UserError, listing
 from ssd_lightning.model import Anchors, DefaultBoxes
 from ssd_lightning.report.terminal import plain_table
-from ssd_lightning.runs.config import Config, build
 from ssd_lightning.runs.folder import Run, read_csv
 from ssd_lightning.settings import Count, Whole, checked
 from ssd_lightning.sweep.command import Command

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from rich.console import RenderableType
 
 from ssd_lightning.commands.labels import labels_only, require_objects
+from ssd_lightning.config import Config, build
 from ssd_lightning.files import digest
-from ssd_lightning.runs.config import Config, build
 from ssd_lightning.runs.folder import Run
 from ssd_lightning.sweep.command import Command
 from ssd_lightning.sweep.devices import Machine

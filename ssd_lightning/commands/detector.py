@@ -2,17 +2,16 @@
 
 from collections.abc import Collection
 
+from ssd_lightning.config import Config
 from ssd_lightning.data import Catalog
 from ssd_lightning.errors import UserError
-from ssd_lightning.runs import assemble
-from ssd_lightning.runs.checkpoint import Card
-from ssd_lightning.runs.config import Config
-from ssd_lightning.runs.length import settle_length
-from ssd_lightning.runs.nms_caps import raised_caps
-from ssd_lightning.runs.trainer_settings import check_trainer
+from ssd_lightning.inference.checkpoint import ModelMetadata
+from ssd_lightning.inference.nms_caps import raised_caps
 from ssd_lightning.sweep.command import Command
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.jobs import Job
+from ssd_lightning.training import builders
+from ssd_lightning.training.trainer_settings import check_trainer, settle_length
 
 
 class DetectorCommand(Command):
@@ -22,24 +21,29 @@ class DetectorCommand(Command):
         check_trainer(trainer)
         # The devices may be elsewhere, so the other settings are tried on this machine's CPU.
         here = {"trainer": trainer | {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "strategy": "auto"}}
-        self._once(lambda: bool(assemble.trainer(here)), here)
+        self._once(lambda: bool(builders.build_trainer(here)), here)
 
-    def _settle_caps(self, job: Job, caps: dict[str, int], card: Card | None) -> None:
+    def _settle_caps(self, job: Job, caps: dict[str, int], metadata: ModelMetadata | None) -> None:
         """Raises the NMS caps that the user left at their defaults to those that the data calls for."""
-        if raised := raised_caps(job.config["nms"], caps, card, job.typed):
+        if raised := raised_caps(job.config["nms"], caps, metadata, job.typed):
             job.config["nms"] = job.config["nms"] | raised
             values = " and ".join(f"nms.{key}={value}" for key, value in raised.items())
             self.notes[f"Some images are crowded, so NMS uses {values}."] = None
 
-    def _note_unknown_holdout(self, card: Card | None, catalog: Catalog) -> None:
+    def _note_unknown_holdout(self, metadata: ModelMetadata | None, catalog: Catalog) -> None:
         """A stopped run of format 1 recorded neither list, and nothing can recover them if its data has changed."""
-        if card and "root" in card.config["data"] and not (card.held_out or card.trained_on) and catalog.holds_out:
+        if (
+            metadata
+            and "root" in metadata.config["data"]
+            and not (metadata.held_out or metadata.trained_on)
+            and catalog.holds_out
+        ):
             self.notes[
                 "This checkpoint does not record which images it was trained on, so some of those that are held out "
                 "may be among them. Trust only its scores on a test split or on new images."
             ] = None
 
 
-def require_same_holdout(card: Card, typed: Collection[str]) -> None:
-    if card.held_out and "data.root" not in typed and (keys := {"data.holdout", "data.seed"} & set(typed)):
+def require_same_holdout(metadata: ModelMetadata, typed: Collection[str]) -> None:
+    if metadata.held_out and "data.root" not in typed and (keys := {"data.holdout", "data.seed"} & set(typed)):
         raise UserError(f"{min(keys)} would validate on images that the checkpoint was trained on: remove it.")

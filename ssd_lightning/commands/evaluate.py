@@ -4,18 +4,18 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ssd_lightning.commands.detector import DetectorCommand, require_same_holdout
+from ssd_lightning.config import Config, build, merged, without
 from ssd_lightning.data.detections import detection_files, read_detections
 from ssd_lightning.errors import UserError
 from ssd_lightning.files import digest, file_digest
+from ssd_lightning.inference.checkpoint import ModelMetadata
 from ssd_lightning.inference.exported import Exported, nms_settings, open_detector
+from ssd_lightning.inference.nms_caps import default_caps
 from ssd_lightning.pretrained import locate
-from ssd_lightning.runs.checkpoint import Card
-from ssd_lightning.runs.config import Config, build, merged, without
-from ssd_lightning.runs.nms_caps import default_caps
-from ssd_lightning.runs.trainer_settings import fitted_to_splits
 from ssd_lightning.sweep.command import absolute
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.jobs import Job
+from ssd_lightning.training.trainer_settings import fitted_to_splits
 from ssd_lightning.work.evaluate import evaluate_group, saved_split, scored_data
 
 
@@ -79,6 +79,6 @@ class Eval(DetectorCommand):
         read_detections(Path(config["detections"]), data.catalog.split(split), data.catalog.categories)
         return digest(self._read(data.catalog, split), [file_digest(file) for file in files])
 
-    def _checkpoint(self, config: Config) -> Card:
+    def _checkpoint(self, config: Config) -> ModelMetadata:
         path, trust = locate(config["checkpoint"]), config["trust"] is True
         return self._once(lambda: open_detector(path, trust), str(path), trust)

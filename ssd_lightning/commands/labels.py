@@ -1,8 +1,8 @@
 """For the commands that read a data set's labels."""
 
+from ssd_lightning.config import Config, without
 from ssd_lightning.data import Catalog
 from ssd_lightning.errors import UserError
-from ssd_lightning.runs.config import Config, without
 
 
 def labels_only(config: Config) -> Config:

@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ssd_lightning.commands.train import Train
+from ssd_lightning.config import Config, merged, without
 from ssd_lightning.errors import UserError
 from ssd_lightning.report.study import Study
-from ssd_lightning.runs.config import Config, merged, without
 from ssd_lightning.settings import Count, checked
 from ssd_lightning.sweep.jobs import Job
 

@@ -8,13 +8,13 @@ from pydantic import Field
 from rich.console import RenderableType
 
 from ssd_lightning.commands.train import Train
+from ssd_lightning.config import Config, ranks, targets
 from ssd_lightning.data import geometry
 from ssd_lightning.errors import UserError
-from ssd_lightning.runs import assemble
-from ssd_lightning.runs.config import Config, ranks, targets
 from ssd_lightning.runs.folder import Run
 from ssd_lightning.settings import Fraction, checked
 from ssd_lightning.sweep.jobs import Job
+from ssd_lightning.training import builders
 from ssd_lightning.work.explain import chosen_image, explain
 from ssd_lightning.work.rate import find_rate
 
@@ -47,7 +47,7 @@ class Explain(Train):
     def complete(self, config: Config, typed: Collection[str]) -> Config:
         options = _explain_options(**{key: config[key] for key in ("image", "split", "score") if key in config})
         config = super().complete(config, typed) | options
-        if checkpoint := assemble.start_of(config):
+        if checkpoint := builders.starting_checkpoint(config):
             config["score"] = round(checkpoint.score, 2) if config["score"] is None else config["score"]
             augment = checkpoint.config.get("augment")
             if augment and not any(key.split(".")[0] in ("augment", "experiment") for key in typed):
@@ -59,7 +59,7 @@ class Explain(Train):
         return config
 
     def check_files(self, job: Job) -> str:
-        chosen_image(job.config, assemble.training_data(job.config))
+        chosen_image(job.config, builders.build_data(job.config))
         return super().check_files(job)
 
     def shown(self, run: Run) -> list[RenderableType]:

@@ -8,20 +8,19 @@ from rich.console import RenderableType
 from ssd_lightning.commands.detector import DetectorCommand, require_same_holdout
 from ssd_lightning.commands.labels import require_objects
 from ssd_lightning.commands.monitor import checked_monitor
+from ssd_lightning.config import Config, build, copied, ranks, without
 from ssd_lightning.data.records import Records
 from ssd_lightning.errors import UserError
+from ssd_lightning.inference.checkpoint import head_of
+from ssd_lightning.inference.nms_caps import default_caps
 from ssd_lightning.model import DefaultBoxes
 from ssd_lightning.pretrained import locate
-from ssd_lightning.runs import assemble
-from ssd_lightning.runs.config import Config, build, copied, ranks, without
 from ssd_lightning.runs.folder import Run
-from ssd_lightning.runs.length import settle_length
-from ssd_lightning.runs.network import head_of
-from ssd_lightning.runs.nms_caps import default_caps
-from ssd_lightning.runs.trainer_settings import fitted_to_splits, scored_images
-from ssd_lightning.runs.transfer import load_head
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.jobs import Job
+from ssd_lightning.training import builders
+from ssd_lightning.training.fine_tuning import load_head
+from ssd_lightning.training.trainer_settings import fitted_to_splits, scored_images, settle_length
 from ssd_lightning.work.train import train_group
 
 
@@ -43,7 +42,11 @@ class Train(DetectorCommand):
     def complete(self, config: Config, typed: Collection[str]) -> Config:
         """A typed checkpoint gives the detector's settings and the data, where nothing else that is typed does."""
         config["checkpoint"] = config["checkpoint"] and str(locate(config["checkpoint"]))
-        if not (checkpoint := assemble.start_of(config)) or "checkpoint" not in typed or "experiment" in typed:
+        if (
+            not (checkpoint := builders.starting_checkpoint(config))
+            or "checkpoint" not in typed
+            or "experiment" in typed
+        ):
             return config
         require_same_holdout(checkpoint, typed)
         start = without(checkpoint.for_evaluation(), *(key for key in typed if "." not in key))
@@ -58,11 +61,11 @@ class Train(DetectorCommand):
         config = job.config
         if type(config["seed"]) is not int or config["seed"] < 0:
             raise UserError(f"seed should be a whole number from 0, not {config['seed']!r}.")
-        DefaultBoxes(assemble.recipe(config).anchors)
+        DefaultBoxes(builders.build_recipe(config).anchors)
         for key in ("schedule", "nms", "logger"):
             build(config[key], key)
         self._settle_trainer(config, machine)
-        trainer, data = settle_length(config["trainer"], 1), assemble.training_data(config)
+        trainer, data = settle_length(config["trainer"], 1), builders.build_data(config)
         lengths = [trainer.get(key) for key in ("max_epochs", "max_steps")]
         if 0 in lengths or not any(type(length) is int and length > 0 for length in lengths):
             raise UserError("trainer.max_epochs or trainer.max_steps should be above 0: the schedule needs an end.")
@@ -81,10 +84,10 @@ class Train(DetectorCommand):
 
     def check_files(self, job: Job) -> str:
         config = job.config
-        start = assemble.start_of(config)
+        start = builders.starting_checkpoint(config)
 
         def read() -> _Splits:
-            data = assemble.training_data(config)
+            data = builders.build_data(config)
             dataset: Any = data.train_dataloader().dataset
             dataset.__getitems__([(0, 0)])
             require_objects(catalog := data.catalog)
@@ -115,8 +118,8 @@ class Train(DetectorCommand):
 
     def _check_network(self, config: Config, classes: list[str]) -> None:
         settings = config["backbone"], config["data"]["size"], config["checkpoint"]
-        backbone, anew = self._once(lambda: assemble.backbone(config), *settings)
-        if checkpoint := assemble.start_of(config):
+        backbone, anew = self._once(lambda: builders.build_backbone(config), *settings)
+        if checkpoint := builders.starting_checkpoint(config):
             anew = anew + load_head(checkpoint, config, head_of(config, backbone, len(classes)), classes)
         if anew:
             self.notes[f"Not in {config['checkpoint']}, so these start anew: {'; '.join(anew)}."] = None

@@ -14,8 +14,8 @@ from ssd_lightning.data.images import as_pixels
 from ssd_lightning.errors import UserError
 from ssd_lightning.files import replacing, replacing_by_name
 from ssd_lightning.inference.detector import Detector
+from ssd_lightning.inference.draw import drawn
 from ssd_lightning.inference.overlap import ahead
-from ssd_lightning.pictures.draw import drawn
 from ssd_lightning.structures import Detections
 
 _WRITTEN = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")

@@ -10,18 +10,18 @@ from typing import Any, overload
 import numpy as np
 import torch
 
+from ssd_lightning.config import build
 from ssd_lightning.data.images import Source, as_pixels
 from ssd_lightning.data.resize import resize
 from ssd_lightning.errors import UserError
+from ssd_lightning.gpus import check_gpus
+from ssd_lightning.hardware import best_accelerator, best_precision
+from ssd_lightning.inference.checkpoint import Checkpoint
 from ssd_lightning.inference.exported import Exported, is_standard, open_detector
 from ssd_lightning.model import NMS
 from ssd_lightning.pretrained import SHIPPED, locate
-from ssd_lightning.runs.checkpoint import Checkpoint
-from ssd_lightning.runs.config import build
 from ssd_lightning.settings import pair
 from ssd_lightning.structures import Detections
-from ssd_lightning.training.gpus import check_gpus
-from ssd_lightning.training.hardware import best_accelerator, best_precision
 
 Runtime = Callable[[np.ndarray], Detections]
 

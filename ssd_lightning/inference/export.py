@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ssd_lightning.errors import UserError, describe
+from ssd_lightning.inference.checkpoint import ModelMetadata
 from ssd_lightning.inference.exported import InRuntime, nms_settings, thresholds
 from ssd_lightning.inference.metadata import keep_private_metadata, public_metadata
 from ssd_lightning.inference.network import Network
 from ssd_lightning.model import NMS, DefaultBoxes
-from ssd_lightning.runs.checkpoint import Card
 
 _OPSET, _TOLERANCE = 17, 2e-3
 
@@ -59,7 +59,7 @@ nms (float[1] nms_iou, float[1] nms_score, int64[1] nms_candidates, int64[1] nms
 """
 
 
-def to_onnx(network: Network, card: Card, nms: NMS) -> bytes:
+def to_onnx(network: Network, card: ModelMetadata, nms: NMS) -> bytes:
     """Returns the file to hand to others, and records on this machine what `ssd eval` needs beyond it."""
     model = checked_graph(network, nms)
     onnx.helper.set_model_props(model, public_metadata(card, nms_settings(nms)))

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from ssd_lightning.config import without
 from ssd_lightning.errors import UserError
+from ssd_lightning.inference.checkpoint import Checkpoint, ModelMetadata, damaged
 from ssd_lightning.inference.metadata import read_description
 from ssd_lightning.model import NMS
-from ssd_lightning.runs.checkpoint import Card, Checkpoint, damaged
-from ssd_lightning.runs.config import without
 from ssd_lightning.structures import Detections
 
 
@@ -37,7 +37,7 @@ class InRuntime:
 
 
 @dataclass
-class Exported(Card):
+class Exported(ModelMetadata):
     runtime: InRuntime
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import xxhash
 
 from ssd_lightning.files import cache_folder, read_json, write_json
-from ssd_lightning.runs.checkpoint import FORMAT, Card
+from ssd_lightning.inference.checkpoint import FORMAT, ModelMetadata
 
 METADATA = "ssd_lightning"
 # The input size, and the settings that select the same classes and validation images in another copy of the data.
@@ -21,7 +21,7 @@ _PUBLIC_DATA_KEYS = (
 )
 
 
-def public_metadata(card: Card, nms_settings: dict[str, Any]) -> dict[str, str]:
+def public_metadata(card: ModelMetadata, nms_settings: dict[str, Any]) -> dict[str, str]:
     """Returns the metadata that goes into the file."""
     config: dict[str, Any] = {part: {} for part in card.for_evaluation()}
     config["trainer"] = {"precision": "32-true"}
@@ -39,13 +39,13 @@ def public_metadata(card: Card, nms_settings: dict[str, Any]) -> dict[str, str]:
     return {"names": json.dumps(list(card.categories)), METADATA: json.dumps(description)}
 
 
-def keep_private_metadata(model: bytes, card: Card) -> None:
+def keep_private_metadata(model: bytes, card: ModelMetadata) -> None:
     """Records on this machine which data the exported `model` was trained on."""
     write_json(_record_of(model), {"data": card.for_evaluation()["data"], "trained_on": card.trained_on})
 
 
 def read_description(model: bytes, metadata: dict[str, str]) -> dict[str, Any]:
-    """Returns the file's format and its `Card`'s fields, with the private ones if this machine exported it."""
+    """Returns the file's format and its `ModelMetadata`'s fields, with the private ones if this machine exported it."""
     description = json.loads(metadata[METADATA])
     if (record := _record_of(model)).exists():
         private = read_json(record)

@@ -4,12 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ssd_lightning.hardware import best_memory_format, keep_freed_memory
+from ssd_lightning.inference.checkpoint import Checkpoint, head_of
 from ssd_lightning.model import NMS
-from ssd_lightning.runs.checkpoint import Checkpoint
-from ssd_lightning.runs.network import head_of
+from ssd_lightning.randomness import seeded
 from ssd_lightning.structures import Detections
-from ssd_lightning.training.hardware import best_memory_format, keep_freed_memory
-from ssd_lightning.training.randomness import own_stream
 
 
 class Network(nn.Module):
@@ -18,7 +17,7 @@ class Network(nn.Module):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__()
         config = checkpoint.for_evaluation()
-        with own_stream(0):  # loading leaves the program's random numbers alone
+        with seeded(0):  # loading leaves the program's random numbers alone
             self.backbone = checkpoint.built_backbone(config)
             self.head = head_of(config, self.backbone, len(checkpoint.categories))
         checkpoint.fill(self.head, checkpoint.head)

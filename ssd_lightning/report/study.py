@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from ssd_lightning.config import Config, label, leaves, unknown_key
 from ssd_lightning.errors import UserError, suggest
 from ssd_lightning.evaluation.noise import Noise, Replicates
 from ssd_lightning.files import read_json
 from ssd_lightning.report.metric_names import cap_of
 from ssd_lightning.report.variant import Variant, cell, facts_of
-from ssd_lightning.runs.config import Config, label, leaves, unknown_key
 from ssd_lightning.runs.differences import VERSION_KEYS, comparable_settings
 from ssd_lightning.runs.folder import Run
 from ssd_lightning.runs.sweep_folder import read_runs

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from ssd_lightning.colours import colour
 from ssd_lightning.data import Catalog
 from ssd_lightning.data.images import read_thumbnail
 from ssd_lightning.data.records import Records
 from ssd_lightning.pages import render
-from ssd_lightning.pictures.colours import colour
 from ssd_lightning.report.chart import LEGEND, Plot, chart
 
 _SAMPLES, _SIDE, _MOST_FILES = 12, 400, 200

@@ -11,12 +11,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+from ssd_lightning.config import Config, label
 from ssd_lightning.files import read_json
-from ssd_lightning.runs.config import Config, label
-from ssd_lightning.runs.folder import Figures, Run, read_csv
+from ssd_lightning.runs.folder import Metrics, Run, read_csv
 
 if TYPE_CHECKING:
-    from ssd_lightning.runs.evidence import Evidence
+    from ssd_lightning.evaluation.artifacts import Evaluation
 
 _LONGEST_LEGEND = 48  # characters
 
@@ -86,7 +86,7 @@ class Variant:
         return "optimizer._target_" in self.facts
 
     @cached_property
-    def metrics(self) -> Figures:
+    def metrics(self) -> Metrics:
         """Means over its finished runs."""
         return _means([run.metrics for run in self.finished])
 
@@ -95,12 +95,12 @@ class Variant:
         return {seed: run.metrics[figure] for seed, run in self.seeds.items() if run.status == "finished"}
 
     @cached_property
-    def evidence(self) -> list["Evidence"]:
+    def evidence(self) -> list["Evaluation"]:
         paths = [run.folder / "evidence.json" for run in self.finished]
         return [*map(read_json, paths)] if all(path.exists() for path in paths) else []
 
     @cached_property
-    def history(self) -> list[Figures]:
+    def history(self) -> list[Metrics]:
         paths = [run.folder / "history.csv" for run in self.finished or self.runs]
         rows = [row for path in paths if path.exists() for row in read_csv(path)]
         return [_means([row for row in rows if row["epoch"] == epoch]) for epoch in sorted({r["epoch"] for r in rows})]
@@ -131,7 +131,7 @@ def cell(value: Any) -> Any:
     return value if type(value) in (int, float) else label(value)
 
 
-def _means(rows: list[Figures]) -> Figures:
+def _means(rows: list[Metrics]) -> Metrics:
     values = {
         name: [row[name] for row in rows if name in row] for name in dict.fromkeys(name for row in rows for name in row)
     }

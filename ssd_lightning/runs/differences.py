@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ssd_lightning.runs.config import Config, leaves, without
+from ssd_lightning.config import Config, leaves, without
 from ssd_lightning.runs.folder import Run
 from ssd_lightning.runs.provenance import NO_EFFECT, PATHS, Provenance
 

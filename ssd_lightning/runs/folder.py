@@ -15,15 +15,15 @@ from typing import Any, Literal
 
 import yaml
 
+from ssd_lightning.config import Config, label, without
 from ssd_lightning.errors import UserError
 from ssd_lightning.files import digest, read_json, write_json, write_text
-from ssd_lightning.runs.config import Config, label, without
 from ssd_lightning.runs.provenance import Provenance
 from ssd_lightning.runs.source import PACKAGE
 
 FORMAT = 2
 Status = Literal["pending", "finished", "diverged", "failed", "stopped"]
-Figures = dict[str, float]
+Metrics = dict[str, float]
 
 
 @dataclass
@@ -129,16 +129,16 @@ class Run:
         return self.folder / "best.ckpt"
 
     @property
-    def metrics(self) -> Figures:
+    def metrics(self) -> Metrics:
         return read_json(self.folder / "metrics.json") if self.status == "finished" else {}
 
     def write_environment(self, environment: Mapping[str, Any]) -> None:
         write_json(self.folder / "environment.json", environment)
 
-    def write_metrics(self, metrics: Figures) -> None:
+    def write_metrics(self, metrics: Metrics) -> None:
         write_json(self.folder / "metrics.json", metrics)
 
-    def write_history(self, history: Sequence[Figures]) -> None:
+    def write_history(self, history: Sequence[Metrics]) -> None:
         write_csv(self.folder / "history.csv", history)
 
 

@@ -7,28 +7,17 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
 from ssd_lightning.errors import UserError
-from ssd_lightning.runs.folder import Figures, Run, Status
-from ssd_lightning.structures import Detections
+from ssd_lightning.evaluation.artifacts import Picture
+from ssd_lightning.runs.folder import Metrics, Run, Status
 
 
 @dataclass
-class Picture:
-    """A validation image, with its objects (at a score of 1) and its best detections, in its pixels."""
-
-    image: Image.Image
-    objects: Detections
-    detections: Detections
-
-
-@dataclass
-class Outcome:
+class RunResult:
     """How a run ended. One that did not finish has no metrics or pictures."""
 
     status: Status
-    metrics: Figures
+    metrics: Metrics
     pictures: Sequence[Picture]
     classes: Sequence[str]
 
@@ -55,7 +44,7 @@ class Logger:
     `update` and `finish` get the whole history, a row for each epoch, so that a logger can catch up after a resume.
 
     Attributes:
-        images: How many pictures of validation images it wants in its run's outcome.
+        images: How many pictures of validation images it wants in its run's result.
         stop_requested: The user has asked, through the logger's service, for its run to stop. Any thread may set it.
     """
 
@@ -68,10 +57,10 @@ class Logger:
     def start(self, run: Run) -> None:
         """The run is about to train, or to resume."""
 
-    def update(self, run: Run, history: Sequence[Figures]) -> None:
+    def update(self, run: Run, history: Sequence[Metrics]) -> None:
         """An epoch has ended and its checkpoint is on the disk."""
 
-    def finish(self, run: Run, history: Sequence[Figures], outcome: Outcome) -> None:
+    def finish(self, run: Run, history: Sequence[Metrics], result: RunResult) -> None:
         """The run has ended."""
 
     def close(self) -> None:
@@ -90,7 +79,7 @@ class TensorBoardLogger(Logger):
         self._writer: Any = None
         self._written = 0
 
-    def update(self, run: Run, history: Sequence[Figures]) -> None:
+    def update(self, run: Run, history: Sequence[Metrics]) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         if self._writer is None:
@@ -101,9 +90,9 @@ class TensorBoardLogger(Logger):
             self._write(row, row["epoch"])
         self._written = len(history)
 
-    def finish(self, run: Run, history: Sequence[Figures], outcome: Outcome) -> None:
+    def finish(self, run: Run, history: Sequence[Metrics], result: RunResult) -> None:
         self.update(run, history)
-        self._write({f"best/{name}": value for name, value in outcome.metrics.items()}, outcome.metrics.get("epoch", 0))
+        self._write({f"best/{name}": value for name, value in result.metrics.items()}, result.metrics.get("epoch", 0))
         self._writer.close()
 
     def _write(self, figures: Mapping[str, float], epoch: float) -> None:

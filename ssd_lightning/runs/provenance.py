@@ -9,8 +9,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from ssd_lightning.config import Config, target_of, targets, without
 from ssd_lightning.files import digest, file_digest
-from ssd_lightning.runs.config import Config, target_of, targets, without
 from ssd_lightning.runs.source import PACKAGE, code_digests, package_digest
 
 # These settings never change a result.

@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
+from ssd_lightning.config import without
 from ssd_lightning.files import digest
-from ssd_lightning.runs.checkpoint import Checkpoint
-from ssd_lightning.runs.config import without
+from ssd_lightning.inference.checkpoint import Checkpoint
 
 # In quotes a path may have spaces. Elsewhere it starts a word or a value, and ends before a space or punctuation.
 _PATH_IN_TEXT = re.compile(r"""(?<=['"])/[^'"\n]+(?=['"])|(?<![^\s=,(\[{>'"])/[^\s,;:<>()\[\]{}'"]+""")

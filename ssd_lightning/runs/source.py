@@ -20,8 +20,19 @@ PACKAGE = "ssd_lightning"
 _ROOT = Path(__file__).parents[1]
 # These modules and packages only show, log or file away what the others compute.
 _NO_EFFECT = (
-    *("cli", "commands", "sweep", "report", "pages", "pictures", "errors", "files", "limits", "work.progress"),
-    *("work.tracking", "runs.redaction"),
+    *(
+        "cli",
+        "commands",
+        "sweep",
+        "report",
+        "pages",
+        "pictures",
+        "errors",
+        "files",
+        "limits",
+        "training.callbacks.progress",
+    ),
+    *("training.callbacks.tracking", "runs.redaction"),
     *("runs.folder", "runs.loggers", "runs.wandb_logger", "runs.provenance", "runs.source"),
 )
 # Read at import, so that they are the code that is running even if the files change later.

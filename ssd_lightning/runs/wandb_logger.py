@@ -15,11 +15,11 @@ from typing import Any, Literal, NamedTuple
 
 import wandb
 
+from ssd_lightning.config import label, leaves
 from ssd_lightning.errors import UserError, describe
-from ssd_lightning.runs.checkpoint import Checkpoint
-from ssd_lightning.runs.config import label, leaves
-from ssd_lightning.runs.folder import Figures, Run
-from ssd_lightning.runs.loggers import Logger, Outcome, Picture, Summary
+from ssd_lightning.inference.checkpoint import Checkpoint
+from ssd_lightning.runs.folder import Metrics, Run
+from ssd_lightning.runs.loggers import Logger, Picture, RunResult, Summary
 from ssd_lightning.runs.redaction import redacted, without_paths
 from ssd_lightning.settings import Positive, Whole, checked
 from ssd_lightning.structures import Detections
@@ -87,17 +87,17 @@ class WandbLogger(Logger):
     def start(self, run: Run) -> None:
         self._connect(_heading(run))
 
-    def update(self, run: Run, history: Sequence[Figures]) -> None:
+    def update(self, run: Run, history: Sequence[Metrics]) -> None:
         if self._live is not None:
             with _survived():
                 self._log(self._live, history)
 
-    def finish(self, run: Run, history: Sequence[Figures], outcome: Outcome) -> None:
+    def finish(self, run: Run, history: Sequence[Metrics], result: RunResult) -> None:
         def write(live: Any) -> None:
             self._log(live, history)
-            if self.checkpoints and outcome.status == "finished":
+            if self.checkpoints and result.status == "finished":
                 live.log_artifact(_artifact(run))
-            _log_outcome(live, outcome)
+            _log_outcome(live, result)
 
         self._finish(_heading(run), write)
 
@@ -164,7 +164,7 @@ class WandbLogger(Logger):
                     self._live = None
             self.close()
 
-    def _log(self, live: Any, history: Sequence[Figures]) -> None:
+    def _log(self, live: Any, history: Sequence[Metrics]) -> None:
         for row in history:
             if (epoch := int(row["epoch"])) >= self._next_epoch:
                 live.log(dict(row), step=epoch, commit=True)
@@ -284,13 +284,13 @@ def _artifact(run: Run) -> Any:
     return artifact
 
 
-def _log_outcome(live: Any, outcome: Outcome) -> None:
-    if outcome.pictures:
-        names = dict(enumerate(outcome.classes))
+def _log_outcome(live: Any, result: RunResult) -> None:
+    if result.pictures:
+        names = dict(enumerate(result.classes))
         # A key for each image, so that its panel shows that image across the runs.
-        live.log({f"examples/{number}": _image(picture, names) for number, picture in enumerate(outcome.pictures)})
-    live.summary.update(outcome.metrics | {"status": outcome.status})
-    live.finish(exit_code=int(outcome.status not in ("finished", "stopped")))
+        live.log({f"examples/{number}": _image(picture, names) for number, picture in enumerate(result.pictures)})
+    live.summary.update(result.metrics | {"status": result.status})
+    live.finish(exit_code=int(result.status not in ("finished", "stopped")))
 
 
 def _log_summary(live: Any, summary: Summary) -> None:

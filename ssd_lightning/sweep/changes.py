@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ssd_lightning.config import Config, label
 from ssd_lightning.errors import listing
-from ssd_lightning.runs.config import Config, label
 from ssd_lightning.runs.differences import flat_settings
 from ssd_lightning.runs.folder import Reuse, Run
 from ssd_lightning.runs.provenance import PATH_KEYS, PATHS

@@ -9,10 +9,10 @@ from typing import Any, ClassVar, TypeVar
 
 from rich.console import RenderableType
 
+from ssd_lightning.config import Config, targets
 from ssd_lightning.data import Catalog
 from ssd_lightning.errors import UserError
 from ssd_lightning.report.terminal import figures_table
-from ssd_lightning.runs.config import Config, targets
 from ssd_lightning.runs.folder import Run
 from ssd_lightning.runs.provenance import NO_EFFECT, Provenance
 from ssd_lightning.sweep.devices import Machine

@@ -5,10 +5,10 @@ from functools import cached_property
 
 import torch
 
+from ssd_lightning.config import Config
 from ssd_lightning.errors import UserError
-from ssd_lightning.runs.config import Config
-from ssd_lightning.training.gpus import check_gpus
-from ssd_lightning.training.hardware import best_accelerator, best_precision
+from ssd_lightning.gpus import check_gpus
+from ssd_lightning.hardware import best_accelerator, best_precision
 
 _PRECISIONS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 

@@ -13,10 +13,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from ssd_lightning.config import label
 from ssd_lightning.errors import UserError
 from ssd_lightning.files import read_json
 from ssd_lightning.report.table import number
-from ssd_lightning.runs.config import label
 from ssd_lightning.runs.folder import Run
 
 Progress = dict[str, Any]

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from ssd_lightning.config import copied, leaves
 from ssd_lightning.errors import UserError
-from ssd_lightning.runs.config import copied, leaves
 from ssd_lightning.runs.differences import flat_settings
 from ssd_lightning.runs.folder import Run
 from ssd_lightning.runs.provenance import PATHS

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 
-from ssd_lightning.runs.config import Config
+from ssd_lightning.config import Config
 from ssd_lightning.runs.folder import Group
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.worker import Failure, Work

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ssd_lightning.config import Config, label, settings_of, unknown_key, without
 from ssd_lightning.errors import UserError
-from ssd_lightning.runs.config import Config, label, settings_of, unknown_key, without
 from ssd_lightning.runs.provenance import Provenance
 
 

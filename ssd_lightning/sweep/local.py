@@ -7,7 +7,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Literal
 
-from ssd_lightning.runs.config import Config
+from ssd_lightning.config import Config
 from ssd_lightning.runs.folder import Group
 from ssd_lightning.settings import Count, checked
 from ssd_lightning.sweep.devices import Machine, available_cores

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from ssd_lightning.runs.config import Config, without
+from ssd_lightning.config import Config, without
 
 T = TypeVar("T")
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ssd_lightning.config import Config, without
 from ssd_lightning.errors import UserError
-from ssd_lightning.runs.config import Config, without
 from ssd_lightning.runs.folder import Group, Run
 from ssd_lightning.runs.provenance import settings_digest
 from ssd_lightning.sweep.slurm import queued_job

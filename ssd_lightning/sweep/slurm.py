@@ -17,11 +17,11 @@ from typing import Any
 import submitit
 from submitit.core.utils import FailedJobError
 
+from ssd_lightning.config import Config
 from ssd_lightning.errors import UserError
 from ssd_lightning.files import read_json, write_json, write_text
 from ssd_lightning.report.page import write_report
 from ssd_lightning.report.study import Study
-from ssd_lightning.runs.config import Config
 from ssd_lightning.runs.folder import Group
 from ssd_lightning.settings import Count, Positive, Whole, checked
 from ssd_lightning.sweep.devices import Machine, require_working_gpu

@@ -8,11 +8,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from rich.console import Console
 
+from ssd_lightning.config import Config, build, ranks
 from ssd_lightning.errors import UserError, describe
 from ssd_lightning.report.page import write_report
 from ssd_lightning.report.study import Study
 from ssd_lightning.report.terminal import ranked_table
-from ssd_lightning.runs.config import Config, build, ranks
 from ssd_lightning.runs.folder import Group, Run
 from ssd_lightning.runs.loggers import sync_command
 from ssd_lightning.runs.sweep_folder import SweepFolder

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ssd_lightning.errors import UserError, describe
+from ssd_lightning.hardware import is_out_of_memory
 from ssd_lightning.runs.folder import Group
-from ssd_lightning.training.hardware import is_out_of_memory
 
 Work = Callable[..., None]
 

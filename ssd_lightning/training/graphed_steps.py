@@ -8,10 +8,10 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor, nn
 
+from ssd_lightning.randomness import drawing_from, seed_from
 from ssd_lightning.structures import Batch
 from ssd_lightning.training.cuda_graphs import CudaGraphs
 from ssd_lightning.training.member import Evaluated
-from ssd_lightning.training.randomness import drawing_from, seed_from
 from ssd_lightning.training.steps import EagerSteps, Features, Network, StepSeed, as_matchers_see
 
 _CAPTURABLE_PACKAGES = ("ssd_lightning", "torch", "torchvision", "timm")

@@ -15,16 +15,16 @@ from torch import Tensor, nn
 
 from ssd_lightning.data.features import Extractor
 from ssd_lightning.errors import UserError
+from ssd_lightning.hardware import best_memory_format, keep_freed_memory
 from ssd_lightning.model import NMS, Backbone, Predictions
+from ssd_lightning.randomness import seeded
 from ssd_lightning.structures import Batch, Detections, Maps, Targets, joined
 from ssd_lightning.training.batchnorm import SyncBatchNorm, tolerating_single_values
 from ssd_lightning.training.clipping import clip_by_norm
 from ssd_lightning.training.depthwise import quicken_depthwise
 from ssd_lightning.training.ema import EMA, update_averages
 from ssd_lightning.training.graphed_steps import GraphedSteps
-from ssd_lightning.training.hardware import best_memory_format, keep_freed_memory
 from ssd_lightning.training.member import DIVERGED, Member, Recipe
-from ssd_lightning.training.randomness import own_stream
 from ssd_lightning.training.schedules import Cosine, Schedule
 from ssd_lightning.training.steps import EagerSteps, Features, Network, StepSeed
 
@@ -65,7 +65,7 @@ class SSDModule(pl.LightningModule):
         self.backbone, self.schedule, self.seed, self.cuda_graphs = backbone, schedule, seed, cuda_graphs
         self.members: list[Member] = []
         for recipe in recipes:
-            with own_stream(seed):
+            with seeded(seed):
                 member = Member(recipe, backbone.maps, classes, scoring)
             member.settings = [nms]
             self.members.append(member)

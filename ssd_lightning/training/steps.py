@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from ssd_lightning.errors import describe
+from ssd_lightning.hardware import is_out_of_memory
 from ssd_lightning.model import Backbone
 from ssd_lightning.model.warp import warp
+from ssd_lightning.randomness import seeded
 from ssd_lightning.structures import Batch, Maps, Targets
-from ssd_lightning.training.hardware import is_out_of_memory
 from ssd_lightning.training.match import SharedTargets
 from ssd_lightning.training.member import Member, Stop
-from ssd_lightning.training.randomness import own_stream
 
 
 class Features(nn.Module):
@@ -89,7 +89,7 @@ class EagerSteps:
         """Returns losses whose sum is the group's, and adds the step to each member's `totals`."""
         losses, batch = [], batch._replace(targets=as_matchers_see(batch.targets))
         for network in networks:
-            with self.isolating(network), own_stream(*seed, 1, device=batch.targets.boxes.device):
+            with self.isolating(network), seeded(*seed, 1, device=batch.targets.boxes.device):
                 loss, totals = network(batch)
                 network.member.totals += totals
                 losses.append(loss)

@@ -10,10 +10,10 @@ import yaml
 from ssd_lightning.analysis.fit import fit
 from ssd_lightning.analysis.judge import judge
 from ssd_lightning.analysis.labels import plain_objects
+from ssd_lightning.config import Config, build
 from ssd_lightning.data import Catalog
 from ssd_lightning.errors import UserError
 from ssd_lightning.files import write_text
-from ssd_lightning.runs.config import Config, build
 from ssd_lightning.runs.folder import Group, write_csv
 from ssd_lightning.structures import Targets
 from ssd_lightning.work.finish import finish

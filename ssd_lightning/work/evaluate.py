@@ -6,24 +6,23 @@ from pathlib import Path
 import torch
 from pytorch_lightning.plugins.environments import ClusterEnvironment
 
+from ssd_lightning.config import Config, build
 from ssd_lightning.data import DetectionDataModule
 from ssd_lightning.data.detections import read_detections
 from ssd_lightning.data.layout import WHOLE_SET
 from ssd_lightning.errors import UserError
 from ssd_lightning.evaluation import Scorer
+from ssd_lightning.evaluation.artifacts import ArtifactWriter
 from ssd_lightning.evaluation.scorer import headline_figures
+from ssd_lightning.inference.checkpoint import ModelMetadata
 from ssd_lightning.inference.exported import Exported, open_detector
-from ssd_lightning.runs import assemble
-from ssd_lightning.runs.checkpoint import Card
-from ssd_lightning.runs.config import Config, build
-from ssd_lightning.runs.evidence import Witness
-from ssd_lightning.runs.folder import Figures, Group, Run
-from ssd_lightning.runs.lineage import seen_images
-from ssd_lightning.training import SSDModule
-from ssd_lightning.work.examiner import Examiner
+from ssd_lightning.inference.lineage import seen_images
+from ssd_lightning.runs.folder import Group, Metrics, Run
+from ssd_lightning.training import SSDModule, builders
+from ssd_lightning.training.callbacks.progress import ProgressFile
+from ssd_lightning.training.evaluator import Evaluator
+from ssd_lightning.training.latency import WaitForTiming
 from ssd_lightning.work.finish import finish
-from ssd_lightning.work.latency import WaitForTiming
-from ssd_lightning.work.progress import ProgressFile
 
 
 def evaluate_group(
@@ -46,29 +45,29 @@ def evaluate_group(
             _score_exported(run, checkpoint, data)
         return
     backbone, scoring = checkpoint.built_backbone(config), data.catalog.scoring
-    module = SSDModule(backbone, data.classes, assemble.recipe(config), scoring=scoring)
+    module = SSDModule(backbone, data.classes, builders.build_recipe(config), scoring=scoring)
     [member] = module.members
     checkpoint.fill(member.head, checkpoint.head)
     member.settings = [build(run.config["nms"], "nms") for run in runs]
     data.validates_on = config["split"]
-    trainer = assemble.trainer(config, [ProgressFile(group.progress), WaitForTiming()], cluster=cluster)
+    trainer = builders.build_trainer(config, [ProgressFile(group.progress), WaitForTiming()], cluster=cluster)
     trainer.validate(module, data, verbose=False)
     if member.stop:
         raise UserError(f"{config['checkpoint']} gives outputs that are not finite: try trainer.precision=32-true.")
-    examiner = Examiner(trainer, module, data)
+    evaluator = Evaluator(trainer, module, data)
     if trainer.is_global_zero:
-        examiner.measure_latencies()
+        evaluator.measure_latencies()
     release_device()
     if not trainer.is_global_zero:
         return
     for index, run in enumerate(runs):
-        examiner.write(run, _monitor(config, scoring), member, index)
-        _finish(run, member.figures[index], examiner.costs(member))
+        evaluator.write(run, _monitor(config, scoring), member, index)
+        _finish(run, member.figures[index], evaluator.costs(member))
 
 
-def scored_data(config: Config, card: Card) -> DetectionDataModule:
+def scored_data(config: Config, metadata: ModelMetadata) -> DetectionDataModule:
     """Returns the data with the detector's classes. None of the images that it was trained on is held out."""
-    return build(config["data"], "data", classes=list(card.categories), **seen_images(card))
+    return build(config["data"], "data", classes=list(metadata.categories), **seen_images(metadata))
 
 
 def saved_split(config: Config) -> tuple[DetectionDataModule, str]:
@@ -95,7 +94,7 @@ def _score_exported(run: Run, exported: Exported, data: DetectionDataModule) -> 
         scorer.update(exported.runtime(images.permute(0, 2, 3, 1).numpy(), nms).scaled(targets.sizes), targets)
     figures = {name: float(value) for name, value in scorer.compute().items()}
     found, targets = scorer.scored
-    Witness(dataset.records, targets, data.classes, scoring).write(run, _monitor(config, scoring), found)
+    ArtifactWriter(dataset.records, targets, data.classes, scoring).write(run.folder, _monitor(config, scoring), found)
     _finish(run, figures, {})
 
 
@@ -106,10 +105,10 @@ def _score_saved(run: Run) -> None:
     detections = read_detections(Path(config["detections"]), records, data.catalog.categories)
     targets = records.targets(data.classes, torch.float64)
     scoring = data.catalog.scoring
-    Witness(records, targets, data.classes, scoring).write(run, _monitor(config, scoring), detections)
+    ArtifactWriter(records, targets, data.classes, scoring).write(run.folder, _monitor(config, scoring), detections)
     _finish(run, Scorer(data.classes, scoring).score(detections, targets), {})
 
 
-def _finish(run: Run, figures: Figures, more: Figures) -> None:
+def _finish(run: Run, figures: Metrics, more: Metrics) -> None:
     split = run.config["split"]
     finish(run, {f"{split}/{name}": value for name, value in figures.items()} | more)

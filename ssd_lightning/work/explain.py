@@ -2,13 +2,13 @@
 
 import torch
 
+from ssd_lightning.config import Config, build
 from ssd_lightning.data import DetectionDataModule
 from ssd_lightning.data.dataset import TrainingSet
 from ssd_lightning.errors import UserError
 from ssd_lightning.pictures import steps
-from ssd_lightning.runs import assemble
-from ssd_lightning.runs.config import Config, build
 from ssd_lightning.runs.folder import Group
+from ssd_lightning.training import builders
 from ssd_lightning.work.finish import finish
 
 _BATCH = 12
@@ -18,9 +18,9 @@ _BATCH = 12
 def explain(group: Group) -> None:
     [run] = group.runs
     config, out = run.config, run.folder
-    data = assemble.training_data(config)
+    data = builders.build_data(config)
     dataset, index = data.dataset(config["split"]), chosen_image(config, data)
-    module = assemble.module([config], data).eval()
+    module = builders.build_module([config], data).eval()
     batch, image, [member] = dataset.__getitems__([index]), dataset.image(index), module.members
     [predictions], objects = module(batch.images), batch.targets.learnable().normalized()
     match = member.recipe.matcher(predictions.anchors, objects, predictions)

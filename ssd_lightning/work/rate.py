@@ -9,10 +9,10 @@ import pytorch_lightning as pl
 
 from ssd_lightning.errors import UserError
 from ssd_lightning.pictures.rate import plot_rates
-from ssd_lightning.runs import assemble
 from ssd_lightning.runs.folder import Group, write_csv
+from ssd_lightning.training import builders
+from ssd_lightning.training.callbacks.progress import ProgressFile
 from ssd_lightning.work.finish import finish
-from ssd_lightning.work.progress import ProgressFile
 
 _LOWEST, _HIGHEST = 1e-5, 3.0
 _MEMORY, _BLOWN_UP, _BELOW_THE_BEST = 0.85, 3, 10
@@ -22,10 +22,10 @@ def find_rate(group: Group) -> None:
     [run] = group.runs
     config, steps = run.config, run.config["steps"]
     config["trainer"] |= {"max_epochs": -1, "max_steps": steps, "limit_val_batches": 0, "check_val_every_n_epoch": 1}
-    data, rates, watch = assemble.training_data(config), np.geomspace(_LOWEST, _HIGHEST, steps + 1), _Watch()
-    module = assemble.module([config], data)
+    data, rates, watch = builders.build_data(config), np.geomspace(_LOWEST, _HIGHEST, steps + 1), _Watch()
+    module = builders.build_module([config], data)
     module.schedule = _Factors(rates / module.members[0].recipe.optimizer.lr)
-    assemble.trainer(config, [watch, ProgressFile(group.progress)], default_root_dir=run.folder).fit(module, data)
+    builders.build_trainer(config, [watch, ProgressFile(group.progress)], default_root_dir=run.folder).fit(module, data)
     if not watch.smooth:
         raise UserError("The loss is not finite from the first step: try trainer.precision=32-true.")
     rates = rates[: len(watch.smooth)]

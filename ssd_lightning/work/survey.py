@@ -1,8 +1,8 @@
 """`ssd data`: a data set's figures, problems and page."""
 
+from ssd_lightning.config import build
 from ssd_lightning.files import write_text
 from ssd_lightning.report.survey import survey_page
-from ssd_lightning.runs.config import build
 from ssd_lightning.runs.folder import Group, write_csv
 from ssd_lightning.work.finish import finish
 

@@ -7,23 +7,23 @@ from dataclasses import replace
 import pytorch_lightning as pl
 from pytorch_lightning.plugins.environments import ClusterEnvironment
 
+from ssd_lightning.config import Config, build
 from ssd_lightning.data import DetectionDataModule
 from ssd_lightning.errors import UserError
+from ssd_lightning.inference.checkpoint import Checkpoint
+from ssd_lightning.inference.nms_caps import default_caps, raised_caps
 from ssd_lightning.model import NMS
-from ssd_lightning.runs import assemble
-from ssd_lightning.runs.checkpoint import Checkpoint
-from ssd_lightning.runs.config import Config, build
 from ssd_lightning.runs.folder import Group
-from ssd_lightning.runs.loggers import Outcome
-from ssd_lightning.runs.nms_caps import default_caps, raised_caps
+from ssd_lightning.runs.loggers import RunResult
 from ssd_lightning.runs.provenance import environment, identity
-from ssd_lightning.runs.transfer import is_same_detector
+from ssd_lightning.training import builders
+from ssd_lightning.training.callbacks.progress import ProgressFile
+from ssd_lightning.training.callbacks.recorder import AtomicCheckpointIO, Recorder, read_last
+from ssd_lightning.training.callbacks.tracking import Tracker
+from ssd_lightning.training.evaluator import Evaluator
+from ssd_lightning.training.fine_tuning import is_same_detector
+from ssd_lightning.training.latency import WaitForTiming
 from ssd_lightning.training.member import Member, Stop
-from ssd_lightning.work.examiner import Examiner
-from ssd_lightning.work.latency import WaitForTiming
-from ssd_lightning.work.progress import ProgressFile
-from ssd_lightning.work.recorder import AtomicCheckpointIO, Recorder, read_last
-from ssd_lightning.work.tracking import Tracker
 
 _NOTHING_TO_SCORE = Stop("failed", "")  # its runs have ended already, so none records this
 
@@ -36,15 +36,15 @@ def train_group(
     Each rank calls `release_device` once it has no more work for its device.
     """
     configs = [runs[0].config for runs in group.trainings]
-    data = assemble.training_data(configs[0])
+    data = builders.build_data(configs[0])
     fingerprint = data.catalog.fingerprint("train", "val")
     if any(
         identity(config, fingerprint, __name__) != runs[0].identity
         for config, runs in zip(configs, group.trainings, strict=True)
     ):
         raise UserError("The data or the code changed while this run waited: run the command again.")
-    module = assemble.module(configs, data)
-    start = assemble.start_of(configs[0])
+    module = builders.build_module(configs, data)
+    start = builders.starting_checkpoint(configs[0])
     caps = default_caps(map(data.catalog.split, ("train", "val")), start)
     continuing = []
     for member, config in zip(module.members, configs, strict=True):
@@ -61,7 +61,7 @@ def train_group(
     callbacks = [recorder, tracker, ProgressFile(group.progress, recorder.standing), WaitForTiming()]
     # A sanity check of the whole split scores the start.
     sanity_check = {"num_sanity_val_steps": -1} if continuing else {}
-    trainer = assemble.trainer(
+    trainer = builders.build_trainer(
         configs[0], callbacks, [AtomicCheckpointIO()], cluster, default_root_dir=group.folder, **sanity_check
     )
     with closing(tracker):
@@ -71,12 +71,12 @@ def train_group(
             tracker.start()
         _fit(trainer, data, recorder)
         bests = _score_best_weights(trainer, data, recorder)
-        examiner, seconds = Examiner(trainer, module, data), round(recorder.seconds, 1)
+        evaluator, seconds = Evaluator(trainer, module, data), round(recorder.seconds, 1)
         if trainer.is_global_zero:
-            examiner.measure_latencies()
+            evaluator.measure_latencies()
         release_device()
         if trainer.is_global_zero:
-            _write_results(tracker, examiner, bests, seconds)
+            _write_results(tracker, evaluator, bests, seconds)
 
 
 def _continues(start: Checkpoint, config: Config, data: DetectionDataModule) -> bool:
@@ -133,20 +133,20 @@ def _score_best_weights(trainer: pl.Trainer, data: DetectionDataModule, recorder
     return bests
 
 
-def _write_results(tracker: Tracker, examiner: Examiner, bests: dict[Member, Checkpoint], seconds: float) -> None:
+def _write_results(tracker: Tracker, evaluator: Evaluator, bests: dict[Member, Checkpoint], seconds: float) -> None:
     group, module = tracker.group, tracker.module
     for member, runs, history in zip(module.members, group.trainings, tracker.recorder.histories, strict=True):
         for index, run in enumerate(group.waiting(runs)):
             if member.stop:
                 if member.stop.status == "failed":
                     run.group = ""  # the others trained on without it, so another try starts afresh
-                tracker.end(run, history, Outcome(member.stop.status, {}, [], []), member.stop.error)
+                tracker.end(run, history, RunResult(member.stop.status, {}, [], []), member.stop.error)
                 continue
-            evidence = examiner.write(run, run.config["monitor"], member, index)
+            evidence = evaluator.write(run, run.config["monitor"], member, index)
             replace(bests[member], config=run.config, score=evidence["diagnosis"]["threshold"]).save(run.best)
             metrics = {f"val/{name}": value for name, value in member.figures[index].items()}
-            metrics |= {"epoch": bests[member].epoch, **examiner.costs(member), "seconds": seconds}
+            metrics |= {"epoch": bests[member].epoch, **evaluator.costs(member), "seconds": seconds}
             run.write_metrics(metrics)
             count = tracker.loggers[run.identity].images
-            pictures = examiner.witness.pictures(member.scored[index][0], count) if count else []
-            tracker.end(run, history, Outcome("finished", metrics, pictures, examiner.data.classes))
+            pictures = evaluator.artifacts.pictures(member.scored[index][0], count) if count else []
+            tracker.end(run, history, RunResult("finished", metrics, pictures, evaluator.data.classes))

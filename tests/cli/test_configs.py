@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from ssd_lightning.cli.constructors import settings_in_source
-from ssd_lightning.runs.config import label, settings_of, target_of, targets
+from ssd_lightning.config import label, settings_of, target_of, targets
 from tests.helpers import TINY, composed, metrics, voc_object, write_coco, write_voc
 
 CONF = Path(str(files("ssd_lightning.conf")))

@@ -8,12 +8,12 @@ from PIL import Image
 from torchvision.ops import box_iou
 
 from ssd_lightning import UserError
+from ssd_lightning.config import build
 from ssd_lightning.data import Augment, DetectionDataModule, Flip, MinIoUCrop, Rotate, Zoom, ZoomOut
 from ssd_lightning.data.augment import Pipeline
 from ssd_lightning.data.geometry import View
 from ssd_lightning.data.resize import resize
 from ssd_lightning.model.warp import warp
-from ssd_lightning.runs.config import build
 from tests.helpers import composed, voc_object, write_voc
 
 BOXES = np.array([[30.0, 40, 150, 160], [200, 20, 280, 110]])

@@ -16,9 +16,9 @@ from PIL import Image
 from torchvision.models import detection
 
 from ssd_lightning import Detections, Detector, UserError, draw
+from ssd_lightning.colours import colour
 from ssd_lightning.data.generated import generated_set
 from ssd_lightning.data.images import IMAGE_SUFFIXES, as_pixels
-from ssd_lightning.pictures.colours import colour
 from tests.helpers import metrics, serving, snapshot, write_coco, write_image
 
 

@@ -6,10 +6,9 @@ from torch import nn
 from torchvision.models.detection import ssd300_vgg16, ssdlite320_mobilenet_v3_large
 
 from ssd_lightning import Detector
+from ssd_lightning.inference.checkpoint import Checkpoint
 from ssd_lightning.model import NMS
-from ssd_lightning.runs import assemble
-from ssd_lightning.runs.checkpoint import Checkpoint
-from ssd_lightning.training import SSDModule
+from ssd_lightning.training import SSDModule, builders
 from tests.helpers import composed, targets
 
 CLASSES = ["a", "b", "c"]
@@ -43,7 +42,7 @@ def pair(saved):
     theirs, file = saved
     checkpoint = Checkpoint.load(file)
     backbone = checkpoint.built_backbone(checkpoint.config)
-    ours = SSDModule(backbone, CLASSES, assemble.recipe(checkpoint.config)).eval()
+    ours = SSDModule(backbone, CLASSES, builders.build_recipe(checkpoint.config)).eval()
     checkpoint.fill(ours.members[0].head, checkpoint.head)
     images = nn.functional.interpolate(torch.rand(2, 3, 12, 12) * 255, backbone.size, mode="bilinear").byte()
     with torch.no_grad():

@@ -5,10 +5,10 @@ import torch
 
 from ssd_lightning import UserError
 from ssd_lightning.boxes import iou, sizes
+from ssd_lightning.config import build
 from ssd_lightning.data import DetectionDataModule
 from ssd_lightning.data.records import pack
 from ssd_lightning.model import Anchors, DefaultBoxes
-from ssd_lightning.runs.config import build
 from tests.helpers import composed
 
 

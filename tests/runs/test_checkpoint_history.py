@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from ssd_lightning.cli.main import run
-from ssd_lightning.runs import assemble
-from ssd_lightning.runs.checkpoint import Checkpoint
+from ssd_lightning.inference.checkpoint import Checkpoint
 from ssd_lightning.runs.folder import Run
+from ssd_lightning.training import builders
 from ssd_lightning.work.evaluate import scored_data
 from tests.helpers import TINY, assert_same, metrics, table, weights
 from tests.runs.interrupt import INTERRUPT
@@ -22,11 +22,11 @@ def images(data, split):
 
 
 def trained_by(folder):
-    return images(assemble.training_data(Run.read(Path(folder)).config), "train")
+    return images(builders.build_data(Run.read(Path(folder)).config), "train")
 
 
 def validated_by(folder):
-    return images(assemble.training_data(Run.read(Path(folder)).config), "val")
+    return images(builders.build_data(Run.read(Path(folder)).config), "val")
 
 
 def test_a_stopped_run_is_scored_on_the_images_that_it_held_out(ssd):
@@ -79,7 +79,7 @@ def test_the_best_epoch_is_chosen_under_the_caps_of_the_data(ssd, monkeypatch):
     write_scenes(Path("crowded"), range(5), objects=400)
     used = set()
     monkeypatch.setattr(
-        "ssd_lightning.work.progress.ProgressFile.on_validation_epoch_start",
+        "ssd_lightning.training.callbacks.progress.ProgressFile.on_validation_epoch_start",
         lambda self, trainer, module: used.update((nms.top, nms.candidates) for nms in module.members[0].settings),
     )
     ssd("train", *TINY, "data.root=crowded", "out=o")

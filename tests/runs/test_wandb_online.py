@@ -11,7 +11,7 @@ import wandb
 import yaml
 
 from ssd_lightning.runs.folder import Run
-from ssd_lightning.runs.loggers import Outcome
+from ssd_lightning.runs.loggers import RunResult
 from ssd_lightning.runs.wandb_logger import WandbLogger
 from tests.helpers import TINY, assert_same, composed, metrics, table, weights
 from tests.runs.scenes import write_scenes
@@ -144,7 +144,7 @@ def started(folder):
 def test_a_failure_in_one_live_run_leaves_the_others_online(server, tmp_path):
     (broken, its_logger), (run, logger) = started(tmp_path / "a"), started(tmp_path / "b")
     its_logger.update(broken, [{"epoch": 1, (): "W&B takes only strings as keys"}])
-    logger.finish(run, [{"epoch": 1}], Outcome("finished", {}, [], []))
+    logger.finish(run, [{"epoch": 1}], RunResult("finished", {}, [], []))
     its_logger.close()
     assert server.exit_codes == {run.tracking_id: 0, broken.tracking_id: 1}
     assert epochs(server.history(run.tracking_id)) == [1]
@@ -157,7 +157,7 @@ def test_the_step_is_asked_for_once(server, tmp_path, monkeypatch):
     history = [{"epoch": epoch} for epoch in range(4)]
     for length in range(4):
         logger.update(run, history[:length])
-    logger.finish(run, history, Outcome("finished", {}, [], []))
+    logger.finish(run, history, RunResult("finished", {}, [], []))
     assert (len(asked), epochs(server.history(run.tracking_id))) == (1, [0, 1, 2, 3])
 
 
@@ -176,7 +176,7 @@ def test_the_stop_button_stops_that_variant_alone(ssd, server, monkeypatch):
     server.stopped = {"anchors.k=1 nms.iou=0.4", "anchors.k=3 nms.iou=0.4", "anchors.k=3 nms.iou=0.6"}
     with monkeypatch.context() as patch:
         patch.setattr("ssd_lightning.commands.train.Train.light", True)  # so that it trains in this process
-        patch.setattr("ssd_lightning.work.progress.ProgressFile.on_train_epoch_start", await_three_stops)
+        patch.setattr("ssd_lightning.training.callbacks.progress.ProgressFile.on_train_epoch_start", await_three_stops)
         patch.setitem(wandb.sdk.lib.run_stopping.RunStopChecker.__init__.__kwdefaults__, "poll_interval", 0.1)
         ssd("train", "-m", *settings, "logger=wandb", "out=o")
     rows = table("o/results.csv")

@@ -13,7 +13,7 @@ from ssd_lightning.cli.startup import start_forkserver
 from ssd_lightning.runs.folder import Group, Run
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.local import LocalExecutor
-from ssd_lightning.work.latency import WaitForTiming, device_to_itself
+from ssd_lightning.training.latency import WaitForTiming, device_to_itself
 from tests.sweep.processes import wait_until
 
 

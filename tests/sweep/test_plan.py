@@ -3,7 +3,7 @@ from itertools import product
 import pytest
 
 from ssd_lightning import UserError
-from ssd_lightning.runs.config import merged
+from ssd_lightning.config import merged
 from ssd_lightning.sweep.devices import Machine, visible_gpus
 from ssd_lightning.sweep.plan import plan
 

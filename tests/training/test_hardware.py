@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from ssd_lightning import Detector, UserError
+from ssd_lightning import Detector, UserError, hardware
+from ssd_lightning.gpus import check_gpus
+from ssd_lightning.hardware import is_out_of_memory
 from ssd_lightning.sweep.devices import Machine
-from ssd_lightning.training import hardware
-from ssd_lightning.training.gpus import check_gpus
-from ssd_lightning.training.hardware import is_out_of_memory
 from tests.helpers import TINY, table
 
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12020). Please update your GPU driver by..."

@@ -12,9 +12,9 @@ import torch
 
 from ssd_lightning.data.dataset import EvaluationSet
 from ssd_lightning.data.resize import resize
+from ssd_lightning.hardware import best_memory_format
 from ssd_lightning.model import NMS, Backbone
 from ssd_lightning.training import Member
-from ssd_lightning.training.hardware import best_memory_format
 
 _TRIES, _PATIENCE = 5, 0.25  # seconds
 _CHECK_INTERVAL = 0.02  # seconds between two looks at a lock

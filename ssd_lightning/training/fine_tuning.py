@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from ssd_lightning.config import Config, build, without
 from ssd_lightning.errors import listing
+from ssd_lightning.inference.checkpoint import Checkpoint
 from ssd_lightning.model import Backbone, MultiScaleHead
-from ssd_lightning.runs.checkpoint import Checkpoint
-from ssd_lightning.runs.config import Config, build, without
 from ssd_lightning.settings import pair
 
 

@@ -4,17 +4,15 @@ import io
 import pkgutil
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ssd_lightning.config import Config, build, targets, without
 from ssd_lightning.errors import UserError
 from ssd_lightning.files import replacing
-from ssd_lightning.runs.config import Config, build, targets, without
-
-if TYPE_CHECKING:
-    from ssd_lightning.model import Backbone
+from ssd_lightning.model import Backbone, MultiScaleHead
 
 FORMAT = 2
 _READABLE = (1, FORMAT)  # format 1 has no `trained_on` or `default_caps`
@@ -24,7 +22,7 @@ _PACKAGES = ("ssd_lightning.model", "ssd_lightning.training")
 
 
 @dataclass
-class Card:
+class ModelMetadata:
     """What a detector's file says of it.
 
     Attributes:
@@ -65,7 +63,7 @@ class Card:
 
 
 @dataclass
-class Checkpoint(Card):
+class Checkpoint(ModelMetadata):
     epoch: int
     head: dict[str, Tensor]
     backbone: dict[str, Tensor] | str  # its weights, or the checksum of a frozen one from the hub
@@ -81,7 +79,7 @@ class Checkpoint(Card):
         try:
             content = torch.load(file, map_location="cpu", weights_only=True)
             if "ssd_lightning" not in content:
-                from ssd_lightning.runs.conversion import converted
+                from ssd_lightning.inference.torchvision_weights import converted
 
                 content = {"ssd_lightning": FORMAT} | converted(content)
             version = content["ssd_lightning"]
@@ -91,7 +89,7 @@ class Checkpoint(Card):
         checkpoint.vet(file, version, trust)
         return checkpoint
 
-    def built_backbone(self, config: Config) -> "Backbone":
+    def built_backbone(self, config: Config) -> Backbone:
         """With its weights. `config` is `for_evaluation()`, perhaps with changes."""
         stored = not isinstance(self.backbone, str)
         given = {"pretrained": False} if stored and "pretrained" in config["backbone"] else {}
@@ -110,6 +108,12 @@ class Checkpoint(Card):
             raise UserError(
                 f"The checkpoint's weights do not fit at this data.size: it was trained at {size}."
             ) from None
+
+
+def head_of(config: Config, backbone: Backbone, classes: int) -> MultiScaleHead:
+    """Returns the untrained head that a config describes."""
+    anchors, design, coder, loss = (build(config[key], key) for key in ("anchors", "head", "coder", "loss"))
+    return MultiScaleHead(backbone.maps, classes, anchors, design, coder, loss.background, loss.bias)
 
 
 def damaged(file: Path) -> UserError:

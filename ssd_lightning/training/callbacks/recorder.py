@@ -12,8 +12,8 @@ from pytorch_lightning.plugins import TorchCheckpointIO
 
 from ssd_lightning.data import Catalog
 from ssd_lightning.errors import UserError
-from ssd_lightning.runs.checkpoint import Checkpoint, save
-from ssd_lightning.runs.folder import Figures, Group
+from ssd_lightning.inference.checkpoint import Checkpoint, save
+from ssd_lightning.runs.folder import Group, Metrics
 from ssd_lightning.training import Member, SSDModule
 
 _UNTUNED_SCORE = 0.5  # the threshold for viewing, until the training has ended and the best one is known
@@ -43,7 +43,7 @@ class Recorder(pl.Callback):
     ) -> None:
         self.group, self.module, self.catalog = group, module, catalog
         self.default_caps, self.continuing = default_caps, continuing
-        self.histories: list[list[Figures]] = [[] for _ in group.trainings]
+        self.histories: list[list[Metrics]] = [[] for _ in group.trainings]
         self.best: list[float | None] = [None] * len(group.trainings)
         self.just_saved: set[Member] = set()
         self._configs = [runs[0].config for runs in group.trainings]
@@ -151,7 +151,7 @@ class Recorder(pl.Callback):
     def _checksum(self) -> str | None:
         return self.module.backbone.checksum() if self.module.backbone.from_hub else None
 
-    def _row(self, index: int, epoch: int) -> Figures:
+    def _row(self, index: int, epoch: int) -> Metrics:
         history = self.histories[index]
         if not history or history[-1]["epoch"] != epoch:
             history.append({"epoch": epoch})

@@ -8,7 +8,7 @@ from functools import cache
 
 import torch
 
-from ssd_lightning.training.gpus import check_gpus
+from ssd_lightning.gpus import check_gpus
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # of glibc's malloc.h
 

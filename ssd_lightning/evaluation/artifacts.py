@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 import numpy as np
@@ -19,14 +20,21 @@ from ssd_lightning.evaluation.bootstrap import resamples, rescored
 from ssd_lightning.evaluation.caps import detection_cap
 from ssd_lightning.evaluation.diagnosis import Diagnosis, diagnose
 from ssd_lightning.files import replacing, write_text
-from ssd_lightning.runs.folder import Run
-from ssd_lightning.runs.loggers import Picture
 from ssd_lightning.structures import Detections, Targets
 
 if TYPE_CHECKING:
     from ssd_lightning.model import Anchors
 
 _EXAMPLES, _SIDE, _SPARE_DETECTIONS = 6, 480, 5
+
+
+@dataclass
+class Picture:
+    """A validation image, with its objects (at a score of 1) and its best detections, in its pixels."""
+
+    image: Image.Image
+    objects: Detections
+    detections: Detections
 
 
 class Example(TypedDict):
@@ -37,7 +45,7 @@ class Example(TypedDict):
     detections: list[list[Any]]
 
 
-class Evidence(TypedDict):
+class Evaluation(TypedDict):
     monitor: str
     images: int
     split: str  # a digest of the labels: runs that share it were scored on the same resamples
@@ -51,7 +59,7 @@ class Evidence(TypedDict):
 
 
 @dataclass
-class Witness:
+class ArtifactWriter:
     """Writes the evidence of runs that were scored on `targets`, whose ids are places in `records`."""
 
     records: Sequence[Record]
@@ -61,13 +69,13 @@ class Witness:
 
     def write(
         self,
-        run: Run,
+        folder: Path,
         monitor: str,
         found: Detections,
         anchors: "Anchors | None" = None,
         latency: tuple[float, float] = (0, 0),
         backbone_stages: int = 0,
-    ) -> Evidence:
+    ) -> Evaluation:
         """`latency` is the backbone's and the rest's, if they were timed."""
         targets, classes = self.targets, self.classes
         diagnosis, kept, kinds = diagnose(found, targets, classes, self.scoring)
@@ -75,19 +83,19 @@ class Witness:
         if anchors:
             made = Counter(zip(anchors.shape_of_boxes()[kept.anchor].tolist(), (kinds == "true").tolist(), strict=True))
             shapes = [row | {"true": made[n, True], "false": made[n, False]} for n, row in enumerate(shapes)]
-        evidence = Evidence(
+        evidence = Evaluation(
             monitor=monitor,
             images=len(targets),
             split=self._digest,
             resampled=rescored(monitor.rpartition("/")[2], found, targets, classes, self._weights).round(6).tolist(),
             diagnosis=diagnosis,
             shapes=shapes,
-            examples=[self._example(run, number, kept, kinds) for number in range(len(self._shown))],
+            examples=[self._example(folder, number, kept, kinds) for number in range(len(self._shown))],
             latency=round(sum(latency), 2) or None,
             backbone_latency=latency[0],
             backbone_stages=backbone_stages,
         )
-        write_text(run.folder / "evidence.json", json.dumps(evidence))
+        write_text(folder / "evidence.json", json.dumps(evidence))
         return evidence
 
     def pictures(self, found: Detections, count: int = _EXAMPLES) -> list[Picture]:
@@ -101,9 +109,9 @@ class Witness:
             pictures.append(Picture(image, truth, best))
         return pictures
 
-    def _example(self, run: Run, number: int, kept: Detections, kinds: np.ndarray) -> Example:
+    def _example(self, folder: Path, number: int, kept: Detections, kinds: np.ndarray) -> Example:
         place, image, scale = self._shown[number]
-        with replacing(run.folder / "examples" / f"{number}.jpg") as stream:
+        with replacing(folder / "examples" / f"{number}.jpg") as stream:
             image.save(stream, "JPEG", quality=80)
         objects, rows = self.targets.only(self.targets.image == place), (kept.image == place).numpy()
         found, names = kept[rows], self.classes

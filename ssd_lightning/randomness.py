@@ -10,7 +10,7 @@ _CPU = torch.device("cpu")
 
 
 @contextmanager
-def own_stream(*keys: int, device: torch.device = _CPU) -> Iterator[None]:
+def seeded(*keys: int, device: torch.device = _CPU) -> Iterator[None]:
     """Inside, torch's random numbers depend on `keys` alone. Outside, they go on as if nothing was drawn."""
     seed = seed_from(*keys)
     others = [] if device.type in ("cpu", "meta") else [device]

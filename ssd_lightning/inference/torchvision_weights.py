@@ -9,10 +9,9 @@ import yaml
 from torch import Tensor
 from torchvision.models.detection import SSD300_VGG16_Weights
 
+from ssd_lightning.config import Config, build, without
+from ssd_lightning.inference.checkpoint import ORDINARY_CAPS, head_of
 from ssd_lightning.model import Anchors
-from ssd_lightning.runs.checkpoint import ORDINARY_CAPS
-from ssd_lightning.runs.config import Config, build, without
-from ssd_lightning.runs.network import head_of
 
 # Their modules hold the same tensors as ours, in this order of their names' parts.
 _ORDER = (

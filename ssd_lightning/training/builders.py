@@ -13,16 +13,16 @@ from pytorch_lightning.plugins.environments import ClusterEnvironment, Lightning
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities import disable_possible_user_warnings
 
+from ssd_lightning.config import Config, build, ranks
 from ssd_lightning.data import DetectionDataModule
 from ssd_lightning.errors import UserError
+from ssd_lightning.gpus import tolerate_broken_driver
+from ssd_lightning.inference.checkpoint import Checkpoint
+from ssd_lightning.inference.lineage import seen_images
 from ssd_lightning.model import Backbone
-from ssd_lightning.runs.checkpoint import Checkpoint
-from ssd_lightning.runs.config import Config, build, ranks
-from ssd_lightning.runs.lineage import seen_images
-from ssd_lightning.runs.transfer import backbone_from, load_head
+from ssd_lightning.randomness import seeded
 from ssd_lightning.training import Recipe, SSDModule
-from ssd_lightning.training.gpus import tolerate_broken_driver
-from ssd_lightning.training.randomness import own_stream
+from ssd_lightning.training.fine_tuning import backbone_from, load_head
 
 # Run folders, their loggers and the live display do these jobs, for each member of a group.
 _REPLACED = {
@@ -33,20 +33,20 @@ _REPLACED = {
 }
 
 
-def training_data(config: Config) -> DetectionDataModule:
-    start, augment = start_of(config), build(config["augment"], "augment")
+def build_data(config: Config) -> DetectionDataModule:
+    start, augment = starting_checkpoint(config), build(config["augment"], "augment")
     return build(config["data"], "data", augment=augment, shuffle_seed=config["seed"], **seen_images(start))
 
 
-def backbone(config: Config) -> tuple[Backbone, list[str]]:
+def build_backbone(config: Config) -> tuple[Backbone, list[str]]:
     """And, if it starts from a checkpoint, what of it starts anew."""
-    with own_stream(config["seed"]):
-        if start := start_of(config):
+    with seeded(config["seed"]):
+        if start := starting_checkpoint(config):
             return backbone_from(start, config)
         return build(config["backbone"], "backbone", size=config["data"]["size"]), []
 
 
-def start_of(config: Config) -> Checkpoint | None:
+def starting_checkpoint(config: Config) -> Checkpoint | None:
     """The checkpoint that a training starts from."""
     path = config["checkpoint"]
     return _loaded(path, config["trust"] is True, Path(path).stat().st_ctime_ns) if path else None
@@ -57,23 +57,25 @@ def _loaded(path: str, trust: bool, changed: int) -> Checkpoint:
     return Checkpoint.load(Path(path), trust)
 
 
-def recipe(config: Config) -> Recipe:
+def build_recipe(config: Config) -> Recipe:
     return Recipe(**{part.name: build(config[part.name], part.name) for part in fields(Recipe) if part.name in config})
 
 
-def module(configs: Sequence[Config], data: DetectionDataModule) -> SSDModule:
+def build_module(configs: Sequence[Config], data: DetectionDataModule) -> SSDModule:
     """With a member for each config. They agree on all but the recipe."""
     shared = configs[0]
-    recipes, schedule = [recipe(config) for config in configs], build(shared["schedule"], "schedule")
-    built = SSDModule(backbone(shared)[0], data.classes, recipes, schedule, data.catalog.scoring, seed=shared["seed"])
-    if checkpoint := start_of(shared):
+    recipes, schedule = [build_recipe(config) for config in configs], build(shared["schedule"], "schedule")
+    built = SSDModule(
+        build_backbone(shared)[0], data.classes, recipes, schedule, data.catalog.scoring, seed=shared["seed"]
+    )
+    if checkpoint := starting_checkpoint(shared):
         for config, member in zip(configs, built.members, strict=True):
             load_head(checkpoint, config, member.head, data.classes)
         built.restart_averages()
     return built
 
 
-def trainer(
+def build_trainer(
     config: Config,
     callbacks: Sequence[pl.Callback] = (),
     plugins: Sequence[Any] = (),

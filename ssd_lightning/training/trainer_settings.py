@@ -1,4 +1,4 @@
-"""Checks of the Trainer's arguments that Lightning accepts, and then fails on or misreads during the training."""
+"""The Trainer's arguments: values for `auto`, and checks of those that Lightning would fail on or misread later."""
 
 import math
 import re
@@ -7,9 +7,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from ssd_lightning.config import Config, ranks
 from ssd_lightning.errors import UserError
-from ssd_lightning.runs.config import Config, ranks
 from ssd_lightning.settings import checked
+
+_FEWEST_EPOCHS, _MOST_EPOCHS, _VALIDATIONS = 8, 130, 12
 
 # Strict, because Lightning gets the values as they were typed.
 _Count = Annotated[int, Field(strict=True, gt=0)]
@@ -40,6 +42,22 @@ def _schema(
     **others: Any,
 ) -> None:
     """Its signature says what each argument may be."""
+
+
+def settle_length(trainer: Config, images: int) -> Config:
+    """The `trainer` settings with numbers in place of `auto`.
+
+    Ten times the images get about three times the steps. A short epoch costs less than scoring it, so not every one
+    of many is scored.
+    """
+    epochs, every = trainer.get("max_epochs"), trainer.get("check_val_every_n_epoch", 1)
+    if epochs == "auto":
+        by_steps = trainer.get("max_steps", -1) != -1
+        epochs = -1 if by_steps else min(max(round(900 / math.sqrt(images)), _FEWEST_EPOCHS), _MOST_EPOCHS)
+    if every == "auto":
+        within_epochs = trainer.get("val_check_interval")
+        every = max(1, epochs // _VALIDATIONS) if isinstance(epochs, int) and not within_epochs else 1
+    return trainer | {"max_epochs": epochs, "check_val_every_n_epoch": every}
 
 
 def check_trainer(trainer: Config) -> None:

@@ -8,8 +8,8 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from ssd_lightning.colours import colour
 from ssd_lightning.data.images import Source, as_pixels
-from ssd_lightning.pictures.colours import colour
 from ssd_lightning.structures import Detections
 
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import pytorch_lightning as pl
 
-from ssd_lightning.runs.config import build
-from ssd_lightning.runs.folder import Figures, Group, Run
-from ssd_lightning.runs.loggers import Logger, Outcome
+from ssd_lightning.config import build
+from ssd_lightning.runs.folder import Group, Metrics, Run
+from ssd_lightning.runs.loggers import Logger, RunResult
 from ssd_lightning.training import SSDModule
+from ssd_lightning.training.callbacks.recorder import Recorder
 from ssd_lightning.training.member import Stop
-from ssd_lightning.work.recorder import Recorder
 
 STOPPED = Stop("stopped", "It was stopped from W&B. To train it again, delete its run's folder.")
 
@@ -33,11 +33,11 @@ class Tracker(pl.Callback):
         for run in self.group.waiting(self.group.runs):
             self.loggers[run.identity].start(run)
 
-    def end(self, run: Run, history: Sequence[Figures], outcome: Outcome, error: str = "") -> None:
+    def end(self, run: Run, history: Sequence[Metrics], result: RunResult, error: str = "") -> None:
         """The status is written last, so that a run that has ended has all its files."""
         run.write_history(history)
-        self.loggers[run.identity].finish(run, history, outcome)
-        run.end(outcome.status, error)
+        self.loggers[run.identity].finish(run, history, result)
+        run.end(result.status, error)
 
     def close(self) -> None:
         """Releases the loggers of the runs that an error or an interrupt has left open."""
@@ -69,7 +69,7 @@ class Tracker(pl.Callback):
             for run in runs:
                 if run.identity in identities and run.status == "pending":
                     if trainer.is_global_zero:
-                        self.end(run, history, Outcome(STOPPED.status, {}, [], []), STOPPED.error)
+                        self.end(run, history, RunResult(STOPPED.status, {}, [], []), STOPPED.error)
                     run.status = STOPPED.status
             if all(run.status == STOPPED.status for run in runs):
                 member.stop = STOPPED

@@ -4,31 +4,33 @@ from collections.abc import Collection, Iterable
 
 import numpy as np
 
+from ssd_lightning.config import Config
 from ssd_lightning.data.records import Records
 from ssd_lightning.evaluation.caps import detection_cap
-from ssd_lightning.runs.checkpoint import ORDINARY_CAPS, Card
-from ssd_lightning.runs.config import Config
+from ssd_lightning.inference.checkpoint import ORDINARY_CAPS, ModelMetadata
 
 _CANDIDATES_PER_DETECTION = ORDINARY_CAPS["candidates"] // ORDINARY_CAPS["top"]
 
 
-def default_caps(splits: Iterable[Records], card: Card | None) -> dict[str, int]:
+def default_caps(splits: Iterable[Records], metadata: ModelMetadata | None) -> dict[str, int]:
     """Returns the caps that these splits call for. They are no lower than those of the checkpoint in use, if any."""
     most_objects = max(int(np.bincount(records.image).max(initial=0)) for records in splits)
-    least = card.default_caps if card else ORDINARY_CAPS
+    least = metadata.default_caps if metadata else ORDINARY_CAPS
     top = detection_cap(most_objects)
     return {"candidates": max(least["candidates"], _CANDIDATES_PER_DETECTION * top), "top": max(least["top"], top)}
 
 
-def raised_caps(nms: Config, caps: dict[str, int], card: Card | None, typed: Collection[str]) -> dict[str, int]:
+def raised_caps(
+    nms: Config, caps: dict[str, int], metadata: ModelMetadata | None, typed: Collection[str]
+) -> dict[str, int]:
     """Returns those of `caps` that replace a lower default in `nms`.
 
-    A value is kept if the user chose it: on this command line, in a config file, or when `card` was trained.
+    A value is kept if the user chose it: on this command line, in a config file, or when `metadata` was trained.
     """
     raised = {}
     for key, cap in caps.items():
-        inherited = card is not None and nms.get(key) == card.config["nms"].get(key)
-        default = card.default_caps[key] if card and inherited else ORDINARY_CAPS[key]
+        inherited = metadata is not None and nms.get(key) == metadata.config["nms"].get(key)
+        default = metadata.default_caps[key] if metadata and inherited else ORDINARY_CAPS[key]
         if nms.get(key) == default and cap > default and f"nms.{key}" not in typed and "nms" not in typed:
             raised[key] = cap
     return raised

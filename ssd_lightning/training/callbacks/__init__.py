@@ -1,0 +1,1 @@
+"""The callbacks that connect a Trainer to its group's run folders."""
