@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import ClassVar, Literal, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from torchvision.ops import sigmoid_focal_loss
 
 from ssd_lightning.boxes import generalized_iou, iou
+from ssd_lightning.errors import UserError
 from ssd_lightning.model import Predictions
 from ssd_lightning.settings import Fraction, NonNegative, Positive, component
 from ssd_lightning.training.match import Match
@@ -19,11 +21,35 @@ BoxLoss = Literal["l1", "smooth_l1", "giou"]
 
 
 class LossTerms(NamedTuple):
-    """Each is [B]. Any set of images has the loss sum(classes + boxes) / max(1, sum(weight))."""
+    """The terms of a loss for each image of a batch. Every tensor is [B].
+
+    The loss of a set of images is the sum of all their terms, divided by max(1, the sum of their weights).
+
+    Attributes:
+        classes: The classification loss, which is logged as `train/class_loss`.
+        boxes: The box regression loss, which is logged as `train/box_loss`.
+        weight: Each image's share of the normaliser, which is usually its number of positives.
+        extra: Further terms by name, each logged as `train/NAME_loss`. Every batch must give the same names.
+    """
 
     classes: Tensor
     boxes: Tensor
     weight: Tensor
+    extra: Mapping[str, Tensor] = MappingProxyType({})
+
+    def by_name(self) -> dict[str, Tensor]:
+        """Returns every term of the loss: "class", "box", and then the extra ones."""
+        terms = {"class": self.classes, "box": self.boxes}
+        for name, term in self.extra.items():
+            if name in terms:
+                raise UserError(f"An extra loss term is named {name!r}, as a built-in one is: give it another name.")
+            if term.shape != self.weight.shape:
+                raise UserError(
+                    f"The loss term {name!r} has the shape {list(term.shape)}: "
+                    f"sum it to one value for each image, {list(self.weight.shape)}."
+                )
+            terms[name] = term
+        return terms
 
 
 @component

@@ -4,12 +4,14 @@ from dataclasses import fields, replace
 import pytest
 import torch
 
+from ssd_lightning.errors import UserError
 from ssd_lightning.model import Anchors, DefaultBoxes, TanhCoder
 from ssd_lightning.training import (
     ATSSMatcher,
     BCELoss,
     Cosine,
     FocalLoss,
+    LossTerms,
     Match,
     MultiBoxLoss,
     OneCycle,
@@ -35,6 +37,26 @@ def two_way(class_logits):
     ].requires_grad_()
 
 
+def test_extra_terms_follow_the_class_and_box_terms():
+    classes, boxes, weight, extra = torch.arange(8.0).view(4, 2)
+    assert list(LossTerms(classes, boxes, weight).by_name()) == ["class", "box"]
+    terms = LossTerms(classes, boxes, weight, {"iou": extra}).by_name()
+    assert [(name, term.tolist()) for name, term in terms.items()] == [
+        ("class", [0, 1]),
+        ("box", [2, 3]),
+        ("iou", [6, 7]),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("extra", "remedy"),
+    [({"box": torch.ones(2)}, "another name"), ({"iou": torch.ones(())}, "one value for each image")],
+)
+def test_a_faulty_extra_term_is_refused(extra, remedy):
+    with pytest.raises(UserError, match=remedy):
+        LossTerms(*torch.ones(3, 2), extra).by_name()
+
+
 def test_mining_takes_the_three_hardest_negatives_and_never_a_positive():
     logits = two_way([-9, 1, 2, 3, 4, -1, -2, -3, -4])  # the positive has the largest loss of all
     terms = MultiBoxLoss()(predictions(cells(3), logits, background=True), first_box_matches(boxes=9))
@@ -56,7 +78,9 @@ def test_an_image_with_no_objects_gives_negatives():
 def test_the_tutorials_loss_by_hand():
     found = predictions(cells(2), torch.zeros(1, 4, 20), coder=TanhCoder())
     terms = BCELoss()(found, first_box_matches((0.1, 0, 0.5, 0.8)))
-    assert [term.item() for term in terms] == pytest.approx([4 * LOG2, (0.1 + 0.3) / 4, 1])
+    assert [term.item() for term in (terms.classes, terms.boxes, terms.weight)] == pytest.approx(
+        [4 * LOG2, (0.1 + 0.3) / 4, 1]
+    )
 
 
 def test_focal_loss_by_hand():
@@ -66,7 +90,9 @@ def test_focal_loss_by_hand():
 
 def test_quality_focal_loss_aims_at_the_iou():
     terms = QualityFocalLoss()(predictions(cells(2), torch.zeros(1, 4, 1)), first_box_matches((0, 0, 0.5, 0.4)))
-    assert [term.item() for term in terms] == pytest.approx([(0.3**2 + 3 * 0.5**2) * LOG2, 2 * 0.2, 1])
+    assert [term.item() for term in (terms.classes, terms.boxes, terms.weight)] == pytest.approx(
+        [(0.3**2 + 3 * 0.5**2) * LOG2, 2 * 0.2, 1]
+    )
 
 
 @pytest.mark.parametrize(("box", "expected"), [("l1", 3.0), ("smooth_l1", 2 + 0.125), ("giou", 1 - 0.35625 / 0.64375)])
