@@ -15,8 +15,8 @@ def run(arguments: Sequence[str]) -> int:
     if len(folders) < 2:
         raise UserError("ssd compare needs two sweeps: name the costly one, and then those that should predict it.")
     with importing():
-        from ssd_lightning.pictures.results import plot_agreements
         from ssd_lightning.report.agreement import agreements
+        from ssd_lightning.report.plots.agreement import plot_agreements
         from ssd_lightning.report.study import Study, choose
         from ssd_lightning.report.terminal import plain_table
 

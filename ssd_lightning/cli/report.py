@@ -10,8 +10,8 @@ from ssd_lightning.errors import UserError
 def run(arguments: Sequence[str]) -> int:
     folders, out, only = sweeps_and_choices("report", arguments)
     with importing():
-        from ssd_lightning.report.figure import write_scores
         from ssd_lightning.report.page import write_report
+        from ssd_lightning.report.plots.scores import write_scores
         from ssd_lightning.report.study import Study, choose
         from ssd_lightning.report.terminal import ranked_table
         from ssd_lightning.sweep.results import write_results

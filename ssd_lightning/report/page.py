@@ -6,13 +6,13 @@ from statistics import fmean
 from typing import Any
 
 from ssd_lightning.files import write_text
-from ssd_lightning.pages import render
+from ssd_lightning.report.conclusion import conclusion
 from ssd_lightning.report.metric_names import class_ap
-from ssd_lightning.report.plots import KIND_COLOURS, featured, plots
+from ssd_lightning.report.plots.interactive import KIND_COLOURS, featured, plots
 from ssd_lightning.report.study import Study
 from ssd_lightning.report.table import number, rows
+from ssd_lightning.report.templates import render
 from ssd_lightning.report.variant import Variant
-from ssd_lightning.report.words import conclusion
 from ssd_lightning.runs.folder import write_csv
 from ssd_lightning.runs.loggers import Summary
 

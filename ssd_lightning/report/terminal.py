@@ -50,7 +50,7 @@ def plain_table(content: Sequence[Mapping[str, Any]], as_typed: Collection[str] 
     return table
 
 
-def figures_table(run: Run) -> Table:
+def metrics_table(run: Run) -> Table:
     """One run's figures, after a line for each class."""
     table = Table(box=None, show_header=False, pad_edge=False, caption_justify="left")
     table.caption = " ".join(cap_notes(run.metrics)) or None

@@ -25,8 +25,6 @@ _NO_EFFECT = (
         "commands",
         "sweep",
         "report",
-        "pages",
-        "pictures",
         "errors",
         "files",
         "limits",

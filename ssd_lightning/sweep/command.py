@@ -12,7 +12,7 @@ from rich.console import RenderableType
 from ssd_lightning.config import Config, targets
 from ssd_lightning.data import Catalog
 from ssd_lightning.errors import UserError
-from ssd_lightning.report.terminal import figures_table
+from ssd_lightning.report.terminal import metrics_table
 from ssd_lightning.runs.folder import Run
 from ssd_lightning.runs.provenance import NO_EFFECT, Provenance
 from ssd_lightning.sweep.devices import Machine
@@ -63,7 +63,7 @@ class Command(ABC):
 
     def shown(self, run: Run) -> list[RenderableType]:
         """A single run's results, for the terminal."""
-        return [figures_table(run)]
+        return [metrics_table(run)]
 
     def _provenance(self, config: Config, data: str) -> Provenance:
         key = "provenance", data, config.get("checkpoint"), list(targets(config))

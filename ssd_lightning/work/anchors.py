@@ -47,7 +47,7 @@ def judge_group(group: Group) -> None:
     write_csv(run.folder / "breakdown.csv", groups)
     write_csv(run.folder / "shapes.csv", shapes)
     if group.folder == run.folder:  # a sweep has its report
-        from ssd_lightning.pictures.shapes import plot_shapes
+        from ssd_lightning.report.plots.shapes import plot_shapes
 
         plot_shapes(labels.train.boxes, list(specs.values()), run.folder / "shapes.png")
     finish(run, figures)

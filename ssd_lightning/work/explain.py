@@ -6,7 +6,7 @@ from ssd_lightning.config import Config, build
 from ssd_lightning.data import DetectionDataModule
 from ssd_lightning.data.dataset import TrainingSet
 from ssd_lightning.errors import UserError
-from ssd_lightning.pictures import steps
+from ssd_lightning.report.plots import steps
 from ssd_lightning.runs.folder import Group
 from ssd_lightning.training import builders
 from ssd_lightning.work.finish import finish

@@ -8,7 +8,7 @@ import numpy as np
 import pytorch_lightning as pl
 
 from ssd_lightning.errors import UserError
-from ssd_lightning.pictures.rate import plot_rates
+from ssd_lightning.report.plots.learning_rate import plot_rates
 from ssd_lightning.runs.folder import Group, write_csv
 from ssd_lightning.training import builders
 from ssd_lightning.training.callbacks.progress import ProgressFile

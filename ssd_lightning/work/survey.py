@@ -2,7 +2,7 @@
 
 from ssd_lightning.config import build
 from ssd_lightning.files import write_text
-from ssd_lightning.report.survey import survey_page
+from ssd_lightning.report.data_page import survey_page
 from ssd_lightning.runs.folder import Group, write_csv
 from ssd_lightning.work.finish import finish
 

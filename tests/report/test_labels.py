@@ -5,12 +5,12 @@ import re
 import pytest
 from rich.console import Console
 
+from ssd_lightning.report.conclusion import conclusion
 from ssd_lightning.report.page import write_report
-from ssd_lightning.report.plots import plots
+from ssd_lightning.report.plots.interactive import plots
 from ssd_lightning.report.study import Study
 from ssd_lightning.report.table import rows
-from ssd_lightning.report.terminal import figures_table
-from ssd_lightning.report.words import conclusion
+from ssd_lightning.report.terminal import metrics_table
 from tests.report.conftest import made_up
 
 
@@ -32,7 +32,7 @@ def test_a_cap_that_is_not_cocos_is_named_and_never_compared_with_another(tmp_pa
     assert "up to 1,000 detections of a class" in " ".join(conclusion(Study([new])))
     assert not Study([old, new]).contenders
     console = Console(record=True)
-    console.print(figures_table(Study([new]).variants[0].runs[0]))
+    console.print(metrics_table(Study([new]).variants[0].runs[0]))
     assert "up to 1,000 detections of a class" in " ".join(console.export_text().split())
 
 

@@ -7,8 +7,8 @@ from statistics import fmean
 import pytest
 
 from ssd_lightning.files import write_json
+from ssd_lightning.report.conclusion import conclusion
 from ssd_lightning.report.study import Study
-from ssd_lightning.report.words import conclusion
 from ssd_lightning.runs.folder import Run
 from tests.helpers import TINY, metrics, table, weights
 from tests.report.conftest import CLASSES, made_up

@@ -52,7 +52,7 @@ def column(name, path="o/results.csv"):
         ("data/geometry.py", "SCALE = 2", True),
         ("evaluation/voc.py", "SCALE = 2", True),
         ("cli/help.py", "MORE = 'help'", False),
-        ("report/words.py", "MORE = 'words'", False),
+        ("report/conclusion.py", "MORE = 'words'", False),
         ("inference/video.py", "CODEC = 'av1'", False),
     ],
 )

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ssd_lightning.evaluation.precision import AXIS, FAULTS
-from ssd_lightning.pictures.labels import ending
-from ssd_lightning.report.chart import LEGEND, Plot, chart, escaped
+from ssd_lightning.report.plots.chart import LEGEND, Plot, chart, escaped
+from ssd_lightning.report.plots.labels import ending
 from ssd_lightning.report.study import BEST, TIED, WORSE, Study
 from ssd_lightning.report.variant import Variant
 from ssd_lightning.runs.differences import VERSION_KEYS

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ssd_lightning.pictures.figure import panels
+from ssd_lightning.report.plots.panels import panels
 
 
 def plot_rates(rates: np.ndarray, losses: Sequence[float], smooth: Sequence[float], best: float, path: Path) -> None:

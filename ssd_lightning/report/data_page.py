@@ -13,8 +13,8 @@ from ssd_lightning.colours import colour
 from ssd_lightning.data import Catalog
 from ssd_lightning.data.images import read_thumbnail
 from ssd_lightning.data.records import Records
-from ssd_lightning.pages import render
-from ssd_lightning.report.chart import LEGEND, Plot, chart
+from ssd_lightning.report.plots.chart import LEGEND, Plot, chart
+from ssd_lightning.report.templates import render
 
 _SAMPLES, _SIDE, _MOST_FILES = 12, 400, 200
 

@@ -15,7 +15,7 @@ from ssd_lightning.boxes import corners, iou
 from ssd_lightning.colours import colour
 from ssd_lightning.model import NMS, Anchors, DefaultBoxes, Predictions
 from ssd_lightning.model.warp import warp
-from ssd_lightning.pictures.figure import panels
+from ssd_lightning.report.plots.panels import panels
 from ssd_lightning.structures import Batch, Detections
 from ssd_lightning.training import Match
 

@@ -1,12 +1,14 @@
 """A sweep's scores and a comparison of sweeps as files, for a paper or a slide."""
 
 import textwrap
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ssd_lightning.pictures.figure import panels
-from ssd_lightning.pictures.labels import ending
+from ssd_lightning.report.plots.labels import ending
+from ssd_lightning.report.plots.panels import panels
+from ssd_lightning.report.study import Study
 
 _MOST_NAMED = 10  # lines, which is how many colours there are
 _LEGEND_WIDTH = 64  # characters
@@ -50,12 +52,16 @@ def plot_scores(lines: Mapping[str, Sequence[Score]], levels: Sequence[str], key
             axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1), fontsize=9)
 
 
-def plot_agreements(points: Mapping[str, Sequence[tuple[float, float]]], reference: str, path: Path) -> None:
-    """A panel for each title, of the settings' figures against their scores in the reference."""
-    with panels(
-        path, f"Each setting's {reference}, against what else was measured of it", len(points), (3.4, 3)
-    ) as all_axes:
-        for axes, (title, pairs) in zip(all_axes, points.items(), strict=True):
-            axes.plot(*zip(*pairs, strict=True), "o", markersize=5, alpha=0.8)
-            heading, _, label = title.rpartition("\n")
-            axes.set(title=heading, xlabel=label, ylabel=reference)
+def write_scores(study: Study, path: Path) -> None:
+    """The key with the most values runs across, and each choice of the others is a line."""
+    if not study.scored:
+        return
+    varied = [key for key in study.keys if len(study.levels(key)) > 1]
+    across, lines = max(reversed(varied), key=lambda key: len(study.levels(key)), default=""), defaultdict(list)
+    for variant in (variant for variant in study.variants if variant.score is not None):
+        name = " ".join(f"{key}={variant.cells[key]}" for key in varied if key != across and variant.cells[key] != "")
+        seeds = list(variant.scores(study.monitor).values())
+        lines[name].append(
+            Score(str(variant.cells.get(across, "")), variant.metrics[study.monitor], variant.bar, seeds)
+        )
+    plot_scores(lines, [*map(str, study.levels(across))] if across else [""], across, study.monitor, path)

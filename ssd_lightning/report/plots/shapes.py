@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ssd_lightning.boxes import sizes
 from ssd_lightning.model import Anchors, DefaultBoxes
-from ssd_lightning.pictures.figure import panels
+from ssd_lightning.report.plots.panels import panels
 
 
 def plot_shapes(boxes: Tensor, specs: Sequence[Anchors], path: Path) -> None:

@@ -1,1 +1,0 @@
-"""Boxes drawn on images, and plots as picture files."""
