@@ -3,8 +3,8 @@
 from ssd_lightning.cli.startup import importing
 
 with importing():
+    import ssd_lightning.commands.train
     import ssd_lightning.sweep.worker
-    import ssd_lightning.work.train
     from ssd_lightning.runs.source import code_digests
 
-    code_digests([ssd_lightning.work.train.__name__])  # each worker checks them, and would parse the source again
+    code_digests([ssd_lightning.commands.train.__name__])  # each worker checks them, and would parse the source again

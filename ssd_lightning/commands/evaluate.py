@@ -1,22 +1,125 @@
-"""`ssd eval`"""
+"""`ssd eval`: scores a checkpoint, an exported detector, or another detector's saved detections."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
+
+import torch
+from pytorch_lightning.plugins.environments import ClusterEnvironment
 
 from ssd_lightning.commands.detector import DetectorCommand, require_same_holdout
 from ssd_lightning.config import Config, build, merged, without
+from ssd_lightning.data import DetectionDataModule
 from ssd_lightning.data.detections import detection_files, read_detections
+from ssd_lightning.data.layout import WHOLE_SET
 from ssd_lightning.errors import UserError
+from ssd_lightning.evaluation import Scorer
+from ssd_lightning.evaluation.artifacts import ArtifactWriter
+from ssd_lightning.evaluation.scorer import headline_figures
 from ssd_lightning.files import digest, file_digest
 from ssd_lightning.inference.checkpoint import ModelMetadata
 from ssd_lightning.inference.exported import Exported, nms_settings, open_detector
+from ssd_lightning.inference.lineage import seen_images
 from ssd_lightning.inference.nms_caps import default_caps
 from ssd_lightning.pretrained import locate
+from ssd_lightning.runs.folder import Group, Metrics, Run
 from ssd_lightning.sweep.command import absolute
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.jobs import Job
+from ssd_lightning.training import SSDModule, builders
+from ssd_lightning.training.callbacks.progress import ProgressFile
+from ssd_lightning.training.evaluator import Evaluator
+from ssd_lightning.training.latency import WaitForTiming
 from ssd_lightning.training.trainer_settings import fitted_to_splits
-from ssd_lightning.work.evaluate import evaluate_group, saved_split, scored_data
+from ssd_lightning.work.finish import finish
+
+
+def evaluate_group(
+    group: Group, cluster: ClusterEnvironment | None = None, release_device: Callable[[], None] = lambda: None
+) -> None:
+    """Scores runs that differ only in `nms`, from one forward pass.
+
+    Each rank calls `release_device` once it has no more work for its device.
+    """
+    runs, config = group.runs, group.runs[0].config
+    if config["detections"]:
+        release_device()
+        _score_saved(runs[0])
+        return
+    checkpoint = open_detector(Path(config["checkpoint"]), config["trust"] is True)
+    data = scored_data(config, checkpoint)
+    if isinstance(checkpoint, Exported):
+        release_device()
+        for run in runs:
+            _score_exported(run, checkpoint, data)
+        return
+    backbone, scoring = checkpoint.built_backbone(config), data.catalog.scoring
+    module = SSDModule(backbone, data.classes, builders.build_recipe(config), scoring=scoring)
+    [member] = module.members
+    checkpoint.fill(member.head, checkpoint.head)
+    member.settings = [build(run.config["nms"], "nms") for run in runs]
+    data.validates_on = config["split"]
+    trainer = builders.build_trainer(config, [ProgressFile(group.progress), WaitForTiming()], cluster=cluster)
+    trainer.validate(module, data, verbose=False)
+    if member.stop:
+        raise UserError(f"{config['checkpoint']} gives outputs that are not finite: try trainer.precision=32-true.")
+    evaluator = Evaluator(trainer, module, data)
+    if trainer.is_global_zero:
+        evaluator.measure_latencies()
+    release_device()
+    if not trainer.is_global_zero:
+        return
+    for index, run in enumerate(runs):
+        evaluator.write(run, _monitor(config, scoring), member, index)
+        _finish(run, member.figures[index], evaluator.costs(member))
+
+
+def scored_data(config: Config, metadata: ModelMetadata) -> DetectionDataModule:
+    """Returns the data with the detector's classes. None of the images that it was trained on is held out."""
+    return build(config["data"], "data", classes=list(metadata.categories), **seen_images(metadata))
+
+
+def saved_split(config: Config) -> tuple[DetectionDataModule, str]:
+    """What saved detections are scored on: all of a data set that has no splits."""
+    data, split = build(config["data"], "data", need_images=False), config["split"]
+    if not data.catalog.has_splits:
+        return data, WHOLE_SET
+    if split in ("train", "val") and data.catalog.holds_out and (data.catalog.split(split).files != b"").mean() > 0.5:
+        data = build(config["data"], "data")  # which images a training holds out depends on their files
+    return data, split
+
+
+def _monitor(config: Config, scoring: str) -> str:
+    return f"{config['split']}/{headline_figures(scoring)[0]}"
+
+
+def _score_exported(run: Run, exported: Exported, data: DetectionDataModule) -> None:
+    """NMS is inside it, so each setting takes a pass of its own."""
+    config, scoring = run.config, data.catalog.scoring
+    dataset, scorer, nms = data.dataset(config["split"]), Scorer(data.classes, scoring), build(config["nms"], "nms")
+    for index in range(len(dataset)):
+        images, targets, *_ = dataset.__getitems__([index])
+        assert images is not None
+        scorer.update(exported.runtime(images.permute(0, 2, 3, 1).numpy(), nms).scaled(targets.sizes), targets)
+    figures = {name: float(value) for name, value in scorer.compute().items()}
+    found, targets = scorer.scored
+    ArtifactWriter(dataset.records, targets, data.classes, scoring).write(run.folder, _monitor(config, scoring), found)
+    _finish(run, figures, {})
+
+
+def _score_saved(run: Run) -> None:
+    config = run.config
+    data, split = saved_split(config)
+    records = data.catalog.split(split)
+    detections = read_detections(Path(config["detections"]), records, data.catalog.categories)
+    targets = records.targets(data.classes, torch.float64)
+    scoring = data.catalog.scoring
+    ArtifactWriter(records, targets, data.classes, scoring).write(run.folder, _monitor(config, scoring), detections)
+    _finish(run, Scorer(data.classes, scoring).score(detections, targets), {})
+
+
+def _finish(run: Run, figures: Metrics, more: Metrics) -> None:
+    split = run.config["split"]
+    finish(run, {f"{split}/{name}": value for name, value in figures.items()} | more)
 
 
 class Eval(DetectorCommand):

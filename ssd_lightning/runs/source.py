@@ -22,7 +22,6 @@ _ROOT = Path(__file__).parents[1]
 _NO_EFFECT = (
     *(
         "cli",
-        "commands",
         "sweep",
         "report",
         "errors",

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from ssd_lightning.cli.main import run
+from ssd_lightning.commands.evaluate import scored_data
 from ssd_lightning.inference.checkpoint import Checkpoint
 from ssd_lightning.runs.folder import Run
 from ssd_lightning.training import builders
-from ssd_lightning.work.evaluate import scored_data
 from tests.helpers import TINY, assert_same, metrics, table, weights
 from tests.runs.interrupt import INTERRUPT
 from tests.runs.scenes import write_scenes

@@ -57,8 +57,8 @@ def test_a_sweep_of_nms_is_one_forward_pass(ssd, trained, monkeypatch):
     assert [float(rows[i]["val/mar_100"]) for i in (0, 2)] == [metrics(run)["val/mar_100"] for run in trained]
     assert rows[1]["val/mar_100"] == "0.0"
 
+    from ssd_lightning.commands.evaluate import evaluate_group
     from ssd_lightning.runs.folder import Group
-    from ssd_lightning.work.evaluate import evaluate_group
 
     [group], seen, forward = Path("o/groups").iterdir(), [], Backbone.forward
     monkeypatch.setattr(

@@ -57,10 +57,10 @@ def column(name, path="o/results.csv"):
     ],
 )
 def test_a_training_depends_on_the_code_that_can_change_its_result(monkeypatch, file, addition, counts):
-    before = source.code_digests(["ssd_lightning.work.train"])
+    before = source.code_digests(["ssd_lightning.commands.train"])
     path = Path(source.__file__).parents[1] / file
     monkeypatch.setitem(source._OUR_FILES, path, path.read_bytes() + addition.encode())
-    assert (source.code_digests(["ssd_lightning.work.train"]) != before) == counts
+    assert (source.code_digests(["ssd_lightning.commands.train"]) != before) == counts
 
 
 def test_comments_docstrings_and_messages_in_the_users_code_restart_nothing(ssd, mine, tmp_path):
