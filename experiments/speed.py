@@ -24,7 +24,7 @@ from ssd_lightning.config import build
 from ssd_lightning.data import DetectionDataModule
 from ssd_lightning.data.generated import generated_set
 from ssd_lightning.evaluation import COCOMetric
-from ssd_lightning.evaluation.coco import FIGURES
+from ssd_lightning.evaluation.coco import COCO_METRICS
 from ssd_lightning.files import read_json
 from ssd_lightning.structures import Detections, Targets
 
@@ -151,7 +151,7 @@ def scoring(options, images=5000, batch=50):
         for arguments in batches:
             metric.update(*arguments)
         figures = metric.compute()
-        return [float(figures[name]) for name in FIGURES]
+        return [float(figures[name]) for name in COCO_METRICS]
 
     own, figures = timed(lambda: score(COCOMetric([str(label) for label in range(80)]), ours))
     peer, expected = timed(lambda: score(MeanAveragePrecision(), theirs))

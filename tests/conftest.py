@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 from ssd_lightning.cli.main import run
-from ssd_lightning.data.download import extract_tar
+from ssd_lightning.data.archives import extract_tar
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")

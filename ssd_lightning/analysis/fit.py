@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ssd_lightning.analysis.reach import Reach, best_iou
+from ssd_lightning.analysis.best_iou import Reach, best_iou
 from ssd_lightning.boxes import sizes
 from ssd_lightning.errors import UserError
 from ssd_lightning.model import Anchors

@@ -8,7 +8,7 @@ from ssd_lightning.errors import UserError
 from ssd_lightning.structures import Targets
 
 
-def plain_objects(records: Records) -> Targets:
+def training_objects(records: Records) -> Targets:
     if unsized := np.flatnonzero(records.sizes[:, 0] == 0).tolist():
         raise UserError(f"{records.where(unsized[0])} states no size, and its image is missing: add either.")
     return records.targets(records.classes, torch.float32).learnable().normalized()

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 from rich.console import RenderableType
 
-from ssd_lightning.analysis.judge import judge
+from ssd_lightning.analysis.coverage import evaluate_anchors
 from ssd_lightning.commands.labels import labels_only
 from ssd_lightning.config import Config, build
 from ssd_lightning.errors import UserError, listing
@@ -54,7 +54,7 @@ class Judge(Command):
     def check_files(self, job: Job) -> str:
         config = job.config
         first, matcher = labels_of(config).train.only(torch.tensor([0])), build(config["matcher"], "matcher")
-        if self._once(lambda: judge(Anchors(), first, 0.5, matcher).matches is None, config["matcher"]):
+        if self._once(lambda: evaluate_anchors(Anchors(), first, 0.5, matcher).matches is None, config["matcher"]):
             self.notes[f"{type(matcher).__name__} needs predictions, so it gets the geometric figures only."] = None
         return self._once(lambda: self._read(labels_of(job.config).catalog, "train", "val"), job.config["data"])
 

@@ -14,7 +14,7 @@ from ssd_lightning.data.layout import WHOLE_SET
 from ssd_lightning.errors import UserError
 from ssd_lightning.evaluation import Scorer
 from ssd_lightning.evaluation.artifacts import ArtifactWriter
-from ssd_lightning.evaluation.scorer import headline_figures
+from ssd_lightning.evaluation.scorer import summary_metrics
 from ssd_lightning.files import digest, file_digest
 from ssd_lightning.inference.checkpoint import ModelMetadata
 from ssd_lightning.inference.exported import Exported, nms_settings, open_detector
@@ -89,7 +89,7 @@ def saved_split(config: Config) -> tuple[DetectionDataModule, str]:
 
 
 def _monitor(config: Config, scoring: str) -> str:
-    return f"{config['split']}/{headline_figures(scoring)[0]}"
+    return f"{config['split']}/{summary_metrics(scoring)[0]}"
 
 
 def _score_exported(run: Run, exported: Exported, data: DetectionDataModule) -> None:

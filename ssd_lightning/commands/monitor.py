@@ -2,7 +2,7 @@
 
 from ssd_lightning.data.records import Records
 from ssd_lightning.errors import UserError, suggest
-from ssd_lightning.evaluation.scorer import headline_figures
+from ssd_lightning.evaluation.scorer import summary_metrics
 
 # COCO's ranges of area, in square pixels of the original image. Both ends are included.
 _AREAS = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}
@@ -10,7 +10,7 @@ _AREAS = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}
 
 def checked_monitor(monitor: object, scoring: str, val: Records) -> str:
     """Returns the monitor, or the data set's default. It must have a value on `val`, the images that are scored."""
-    monitors = [f"val/{name}" for name in headline_figures(scoring)]
+    monitors = [f"val/{name}" for name in summary_metrics(scoring)]
     chosen = str(monitor or monitors[0])
     if chosen not in monitors:
         reason = "is not a metric of this data set"

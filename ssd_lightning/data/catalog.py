@@ -10,15 +10,15 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
+from ssd_lightning.data.archives import Archive
 from ssd_lightning.data.classes import Choice
-from ssd_lightning.data.division import Division, SplitSettings
-from ssd_lightning.data.download import Archive
+from ssd_lightning.data.dataset_files import DatasetFiles
 from ssd_lightning.data.generated import generated_set
 from ssd_lightning.data.groups import check_group_by
 from ssd_lightning.data.layout import WHOLE_SET
 from ssd_lightning.data.records import Records, joined
 from ssd_lightning.data.signatures import image_hashes
-from ssd_lightning.data.source import Source
+from ssd_lightning.data.splitting import Division, SplitSettings
 from ssd_lightning.errors import UserError, listing, suggest
 from ssd_lightning.settings import Share, Whole, checked
 
@@ -69,7 +69,8 @@ class Catalog:
         if download:
             for archive in archives:
                 archive.fetch(self.root)
-        self.source = source = Source(self.root, images, annotations, need_images)
+        self.source = source = DatasetFiles(self.root, images, annotations, need_images)
+        self.problems = source.problems
         self._split_settings = SplitSettings(holdout, fraction, seed, group_by, held_out, trained_on)
         self.has_splits = source.reader.splits != [WHOLE_SET]
         self._roles = {

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ssd_lightning import limits
+from ssd_lightning.data.image_info import probe
 from ssd_lightning.data.images import SIDEWAYS, Header
-from ssd_lightning.data.probe import probe
 from ssd_lightning.data.records import Records
 from ssd_lightning.errors import UserError, listing
 

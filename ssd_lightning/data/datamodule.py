@@ -12,12 +12,12 @@ from pytorch_lightning.utilities import suggested_max_num_workers
 from torch.utils.data import DataLoader
 
 from ssd_lightning import limits
+from ssd_lightning.data.archives import Archive
 from ssd_lightning.data.augment import Augment
-from ssd_lightning.data.cached_maps import CachedMaps
+from ssd_lightning.data.cache.cached_features import CachedFeatures
+from ssd_lightning.data.cache.features import FeatureCache, Listener, Terminal
 from ssd_lightning.data.catalog import Catalog, Part, SplitNames
 from ssd_lightning.data.dataset import EpochSampler, EvaluationSet, TrainingSet
-from ssd_lightning.data.download import Archive
-from ssd_lightning.data.features import FeatureCache, Listener, Terminal
 from ssd_lightning.data.groups import check_group_by
 from ssd_lightning.data.images import one_thread
 from ssd_lightning.errors import UserError, listing
@@ -102,7 +102,7 @@ class DetectionDataModule(pl.LightningDataModule):
         self.listener: Listener = Terminal()
         self._first_epoch = 0
         self._cache_files: dict[str, int] = {}
-        self._cached: dict[str, CachedMaps] = {}
+        self._cached: dict[str, CachedFeatures] = {}
 
     @cached_property
     def catalog(self) -> Catalog:

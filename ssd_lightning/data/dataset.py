@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler
 
 from ssd_lightning.data.augment import Augment, Pipeline
-from ssd_lightning.data.cached_maps import CachedMaps
+from ssd_lightning.data.cache.cached_features import CachedFeatures
 from ssd_lightning.data.geometry import sample_view
 from ssd_lightning.data.images import read_image
 from ssd_lightning.data.records import Record, Records, pack
@@ -31,7 +31,7 @@ class EvaluationSet(Dataset[Batch]):
     def __init__(self, records: Records, classes: Sequence[str], size: tuple[int, int]) -> None:
         self.records, self.size = records, size
         self.labels = {name: label for label, name in enumerate(classes)}
-        self.cached: CachedMaps | None = None
+        self.cached: CachedFeatures | None = None
 
     def __len__(self) -> int:
         return len(self.records)

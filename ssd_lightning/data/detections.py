@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ssd_lightning.data.coco import from_xywh
+from ssd_lightning.data.formats.coco import from_xywh
+from ssd_lightning.data.formats.voc import from_devkit
 from ssd_lightning.data.layout import split_named, walk
 from ssd_lightning.data.records import Record
-from ssd_lightning.data.voc import from_devkit
 from ssd_lightning.errors import UserError, listing
 from ssd_lightning.files import read_json
 from ssd_lightning.structures import Detections

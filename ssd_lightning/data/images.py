@@ -14,7 +14,7 @@ from ssd_lightning.errors import UserError
 
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".jfif", ".gif", ".avif", ".pgm", ".ppm"}
 SIDEWAYS = (5, 6, 7, 8)  # the EXIF orientations whose rows are stored as columns
-Source = str | Path | Image.Image | np.ndarray | Tensor
+ImageInput = str | Path | Image.Image | np.ndarray | Tensor
 
 
 class TooLarge(UserError):
@@ -72,7 +72,7 @@ def read_thumbnail(path: Path, side: int) -> Image.Image:
     return image
 
 
-def as_pixels(source: Source) -> np.ndarray:
+def as_pixels(source: ImageInput) -> np.ndarray:
     """[height, width, 3]. An array has its channels last and a tensor first; floats run from 0 to 1."""
     if isinstance(source, str | Path):
         read_header(path := Path(source).expanduser())

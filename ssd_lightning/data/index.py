@@ -12,7 +12,7 @@ import xxhash
 from ssd_lightning.files import atomically, cache_folder, digest, file_digest
 
 Arrays = dict[str, np.ndarray]
-_CODE = digest([file_digest(path) for path in sorted(Path(__file__).parent.glob("*.py"))])
+_CODE = digest([file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))])
 
 
 def remembered(place: Any, content: str, read: Callable[[], Arrays]) -> Arrays:

@@ -8,17 +8,17 @@ from torch import Tensor
 
 from ssd_lightning.evaluation.caps import COCO_CAP, detection_cap
 from ssd_lightning.evaluation.metric import DetectionMetric
-from ssd_lightning.evaluation.precision import Matched, Outcome
+from ssd_lightning.evaluation.precision import Matched, MatchStatus
 from ssd_lightning.structures import Detections, Targets
 
-FIGURES = (
+COCO_METRICS = (
     *("map", "map_50", "map_75", "map_small", "map_medium", "map_large"),
     *("mar_1", "mar_10", "mar_100", "mar_small", "mar_medium", "mar_large"),
 )
 
 
 class COCOMetric(DetectionMetric):
-    """The twelve `FIGURES`, and `ap/CLASS`. COCO knows no difficult objects, so they count as crowd regions.
+    """The twelve `COCO_METRICS`, and `ap/CLASS`. COCO knows no difficult objects, so they count as crowd regions.
 
     On a split that is too crowded for COCO's cap of 100 detections, `max_detections` gives the cap that was used and
     `mar_CAP` the recall under it. `mar_1`, `mar_10` and `mar_100` always have the caps in their names.
@@ -33,7 +33,7 @@ class COCOMetric(DetectionMetric):
         evaluation.evaluate()
         evaluation.accumulate()
         evaluation.summary_lines()  # fills in `stats` without printing
-        figures = dict(zip(FIGURES, map(float, evaluation.stats), strict=True))
+        figures = dict(zip(COCO_METRICS, map(float, evaluation.stats), strict=True))
         figures["map"] = max(figures["map"], 0.0)  # a monitor has a value even where there are no objects
         if cap != COCO_CAP:
             # hotcoco's summary has the recall under the largest cap in the place of `mar_100`.
@@ -55,7 +55,7 @@ def scoring_cap(targets: Targets) -> int:
 
 
 def match_coco(detections: Detections, targets: Targets, classes: Sequence[str], figure: str) -> Matched:
-    """At the IoU thresholds, object sizes and number of detections of one of the `FIGURES`."""
+    """At the IoU thresholds, object sizes and number of detections of one of the `COCO_METRICS`."""
     evaluation, kind = _evaluation(detections, targets, classes), figure.partition("_")[2]
     params = evaluation.params
     params.area_rng = [dict(zip(params.area_rng_lbl, params.area_rng, strict=True)).get(kind, params.area_rng[0])]
@@ -66,10 +66,10 @@ def match_coco(detections: Detections, targets: Targets, classes: Sequence[str],
     evaluation.evaluate()
     cells = [cell for cell in evaluation.eval_imgs if cell]  # one for each image and class; their ids count from 1
     rows = np.array([number - 1 for cell in cells for number in cell["dtIds"]], dtype=int)
-    outcomes = np.full((len(params.iou_thrs), len(detections)), Outcome.IGNORED, dtype=np.int8)
+    outcomes = np.full((len(params.iou_thrs), len(detections)), MatchStatus.IGNORED, dtype=np.int8)
     for level, outcome in enumerate(outcomes):
         true, ignored = ([flag for cell in cells for flag in cell[key][level]] for key in ("dtMatched", "dtIgnore"))
-        outcome[rows] = np.where(ignored, Outcome.IGNORED, true)
+        outcome[rows] = np.where(ignored, MatchStatus.IGNORED, true)
     counted = np.zeros(len(targets.labels), dtype=bool)
     for cell in cells:
         counted[np.array(cell["gtIds"], dtype=int) - 1] = np.logical_not(cell["gtIgnore"])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import stdtrit
 
-RISK = 0.05  # that an interval misses, and that a sweep of equal variants shows any difference at all
+SIGNIFICANCE_LEVEL = 0.05  # that an interval misses, and that a sweep of equal variants shows any difference at all
 # A single training with the score p is taken to have a standard deviation over seeds of this times sqrt(p * (1 - p)).
 # experiments/studies/seeds measures it on real trainings.
 SEED_ALLOWANCE = 0.03
@@ -61,7 +61,7 @@ class Noise:
     def margin(self, variant: Replicates) -> float:
         """Half the width of the interval around its mean."""
         seeds, allowance = self._of_seeds(variant), self._allowance(variant)
-        return self._margin(variant.resampled, seeds, self._freedom(variant), allowance, RISK)
+        return self._margin(variant.resampled, seeds, self._freedom(variant), allowance, SIGNIFICANCE_LEVEL)
 
     def least_difference(self, a: Replicates, b: Replicates) -> float:
         """What their means must differ by. The best is chosen after the fact, so every pair shares the risk."""
@@ -71,7 +71,7 @@ class Noise:
             gaps = [a.scores[seed] - b.scores[seed] for seed in a.scores]
             seeds, freedom = _variance(gaps) / len(gaps), len(gaps) - 1
             allowance = _assumed_variance(a, NMS_ALLOWANCE) + _assumed_variance(b, NMS_ALLOWANCE)
-        return self._margin(a.resampled - b.resampled, seeds, freedom, allowance, RISK / self._pairs)
+        return self._margin(a.resampled - b.resampled, seeds, freedom, allowance, SIGNIFICANCE_LEVEL / self._pairs)
 
     def _unstable(self, scores: Sequence[float]) -> bool:
         """Whether they differ far more than chance allows beside the other variants'."""

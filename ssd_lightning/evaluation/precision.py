@@ -10,13 +10,13 @@ from scipy.sparse import csr_array
 from ssd_lightning.structures import Detections, Targets
 
 Rule = Literal["11-point", "101-point", "area", "recall"]
-FAULTS = ("duplicate", "class", "localisation", "background")
-AXIS = np.arange(51) / 50  # the recalls of the precision curves, and the thresholds of the F1 curve
+ERROR_TYPES = ("duplicate", "class", "localisation", "background")
+CURVE_POINTS = np.arange(51) / 50  # the recalls of the precision curves, and the thresholds of the F1 curve
 # The devkit's are the exact tenths, and COCO's are as pycocotools rounds them.
 _LEVELS = {"11-point": np.arange(11) / 10, "101-point": np.linspace(0, 1, 101)}
 
 
-class Outcome(IntEnum):
+class MatchStatus(IntEnum):
     IGNORED = -1
     FALSE = 0
     TRUE = 1
@@ -65,9 +65,9 @@ class Ranking:
         """For each IoU threshold, the recall at each true detection and the best precision from there on: [H, R]."""
         rows, objects = self._rows[place], weights[self._objects[place]].sum(axis=0)
         for outcome in self._outcomes[:, rows]:
-            true = outcome == Outcome.TRUE
+            true = outcome == MatchStatus.TRUE
             hits, before = int(true.sum()), true.cumsum()
-            false = (outcome == Outcome.FALSE) & (before < hits)
+            false = (outcome == MatchStatus.FALSE) & (before < hits)
             between = csr_array((np.ones(false.sum()), (before[false], self._image[rows[false]])), (hits, self._images))
             found = weights[self._image[rows[true]]].cumsum(axis=0)
             precision = found / np.maximum(found + (between @ weights).cumsum(axis=0), 1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ssd_lightning.evaluation.coco import FIGURES, COCOMetric
+from ssd_lightning.evaluation.coco import COCO_METRICS, COCOMetric
 from ssd_lightning.evaluation.metric import DetectionMetric
 from ssd_lightning.evaluation.voc import VOCMetric
 from ssd_lightning.structures import Detections, Targets
@@ -20,6 +20,6 @@ class Scorer(DetectionMetric):
         return figures | COCOMetric(self.classes, per_class=not figures).score(detections, targets)
 
 
-def headline_figures(scoring: str) -> list[str]:
+def summary_metrics(scoring: str) -> list[str]:
     """The figures that are not of one class. The first ranks models by default."""
-    return ["voc07_map", "voc_map", *FIGURES] if scoring == "voc" else list(FIGURES)
+    return ["voc07_map", "voc_map", *COCO_METRICS] if scoring == "voc" else list(COCO_METRICS)

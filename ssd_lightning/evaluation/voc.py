@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ssd_lightning.boxes import iou
 from ssd_lightning.evaluation.metric import DetectionMetric
-from ssd_lightning.evaluation.precision import Matched, Outcome, Ranking, Rule
+from ssd_lightning.evaluation.precision import Matched, MatchStatus, Ranking, Rule
 from ssd_lightning.structures import Detections, Targets
 
 LEAST_IOU = 0.5
@@ -33,9 +33,9 @@ def match_voc(detections: Detections, targets: Targets) -> Matched:
     counted = ~(targets.difficult | targets.crowd).numpy()
     order = np.flatnonzero(taken >= 0)
     order = order[np.argsort(-detections.scores.numpy()[order], kind="stable")]
-    outcomes = np.full(len(taken), Outcome.FALSE, dtype=np.int8)
-    outcomes[order[np.unique(taken[order], return_index=True)[1]]] = Outcome.TRUE
-    outcomes[order[~counted[taken[order]]]] = Outcome.IGNORED
+    outcomes = np.full(len(taken), MatchStatus.FALSE, dtype=np.int8)
+    outcomes[order[np.unique(taken[order], return_index=True)[1]]] = MatchStatus.TRUE
+    outcomes[order[~counted[taken[order]]]] = MatchStatus.IGNORED
     return Matched(outcomes[None], counted)
 
 

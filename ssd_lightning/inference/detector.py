@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ssd_lightning.config import build
-from ssd_lightning.data.images import Source, as_pixels
+from ssd_lightning.data.images import ImageInput, as_pixels
 from ssd_lightning.data.resize import resize
 from ssd_lightning.errors import UserError
 from ssd_lightning.gpus import check_gpus
@@ -58,7 +58,7 @@ class Detector:
         self.batch_size = 1 if where.type == "cpu" else 16
 
     @overload
-    def __call__(self, images: Source) -> Detections: ...
+    def __call__(self, images: ImageInput) -> Detections: ...
     @overload
     def __call__(self, images: list[Any] | tuple[Any, ...]) -> list[Detections]: ...
     def __call__(self, images: Any) -> Detections | list[Detections]:
@@ -70,7 +70,7 @@ class Detector:
             return list(self.stream(images))
         return self._batch([as_pixels(images)])[0]
 
-    def stream(self, images: Iterable[Source]) -> Iterator[Detections]:
+    def stream(self, images: Iterable[ImageInput]) -> Iterator[Detections]:
         """For any number of images, in constant memory."""
         pixels = map(as_pixels, images)
         while batch := list(islice(pixels, self.batch_size)):

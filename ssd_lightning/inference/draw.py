@@ -9,11 +9,11 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from ssd_lightning.colours import colour
-from ssd_lightning.data.images import Source, as_pixels
+from ssd_lightning.data.images import ImageInput, as_pixels
 from ssd_lightning.structures import Detections
 
 
-def draw(image: Source, detections: Detections) -> Image.Image:
+def draw(image: ImageInput, detections: Detections) -> Image.Image:
     """A copy of the image with its detections."""
     return Image.fromarray(drawn(as_pixels(image), detections))
 

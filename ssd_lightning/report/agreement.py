@@ -12,7 +12,7 @@ import numpy as np
 from scipy.stats import rankdata
 
 from ssd_lightning.errors import UserError
-from ssd_lightning.evaluation.noise import RISK
+from ssd_lightning.evaluation.noise import SIGNIFICANCE_LEVEL
 from ssd_lightning.report.study import Study
 from ssd_lightning.report.variant import Variant
 
@@ -49,7 +49,7 @@ class Agreement:
         count, found = self.trainings, self.correlation
         largest = 1 - 6 / (count**3 - count)  # half a swap from a perfect ranking, whose interval would be empty
         centre = math.atanh(min(max(found, -largest), largest))
-        margin = NormalDist().inv_cdf(1 - RISK / 2) * math.sqrt((1 + found**2 / 2) / (count - 3))
+        margin = NormalDist().inv_cdf(1 - SIGNIFICANCE_LEVEL / 2) * math.sqrt((1 + found**2 / 2) / (count - 3))
         return min(found, math.tanh(centre - margin)), max(found, math.tanh(centre + margin))
 
     @property

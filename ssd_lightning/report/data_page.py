@@ -24,7 +24,7 @@ def survey_page(catalog: Catalog, notes: Sequence[str]) -> str:
     counts = {name: np.bincount(each.labels, minlength=len(whole.classes)).tolist() for name, each in splits.items()}
     problems = {
         what: [(where.removeprefix(inside), count) for where, count in Counter(cases.values()).items()]
-        for what, cases in catalog.source.problems.found.items()
+        for what, cases in catalog.problems.found.items()
     }
     return render(
         "data.html",

@@ -13,7 +13,7 @@ import torch
 from pytorch_lightning.plugins import TorchSyncBatchNorm
 from torch import Tensor, nn
 
-from ssd_lightning.data.features import Extractor
+from ssd_lightning.data.cache.features import Extractor
 from ssd_lightning.errors import UserError
 from ssd_lightning.hardware import best_memory_format, keep_freed_memory
 from ssd_lightning.model import NMS, Backbone, Predictions

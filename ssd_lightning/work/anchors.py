@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import yaml
 
+from ssd_lightning.analysis.coverage import evaluate_anchors
 from ssd_lightning.analysis.fit import fit
-from ssd_lightning.analysis.judge import judge
-from ssd_lightning.analysis.labels import plain_objects
+from ssd_lightning.analysis.labels import training_objects
 from ssd_lightning.config import Config, build
 from ssd_lightning.data import Catalog
 from ssd_lightning.errors import UserError
@@ -37,10 +37,10 @@ def judge_group(group: Group) -> None:
     figures: dict[str, float] = {}
     groups, shapes = [], []
     for prefix, each in specs.items():
-        judgement, which = judge(each, labels.train, threshold, matcher), {"anchors": prefix[:-1] or "given"}
-        figures |= {prefix + name: value for name, value in judgement.figures().items()}
+        judgement, which = evaluate_anchors(each, labels.train, threshold, matcher), {"anchors": prefix[:-1] or "given"}
+        figures |= {prefix + name: value for name, value in judgement.metrics().items()}
         if len(labels.val.labels):
-            held_out = judge(each, labels.val, threshold).figures()
+            held_out = evaluate_anchors(each, labels.val, threshold).metrics()
             figures |= {f"{prefix}val/{name}": held_out[name] for name in ("mean_best_iou", "recall")}
         groups += [which | row for row in judgement.breakdown(list(labels.catalog.categories))]
         shapes += [which | row for row in judgement.shapes()]
@@ -66,7 +66,7 @@ def forget_labels() -> None:
 def _labels(settings: str) -> Labels:
     data, augment, seed = json.loads(settings)
     catalog = build(data, "data", need_images=False)
-    train, val = (plain_objects(catalog.split(split)) for split in ("train", "val"))
+    train, val = (training_objects(catalog.split(split)) for split in ("train", "val"))
     if augment:
         from ssd_lightning.analysis.augmented import augmented_objects
 

@@ -11,7 +11,7 @@ def survey(group: Group) -> None:
     [run] = group.runs
     catalog = build(run.config["data"], "data")
     splits, notes = catalog.used(), catalog.notes()
-    problems = catalog.source.problems.found
+    problems = catalog.problems.found
     cases = [{"problem": what, "where": where} for what, found in problems.items() for where in found.values()]
     write_csv(run.folder / "problems.csv", cases, ("problem", "where"))
     write_text(run.folder / "data.html", survey_page(catalog, notes))

@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 from torch import nn
 
-from ssd_lightning import cache
 from ssd_lightning.data import DetectionDataModule
+from ssd_lightning.data.cache import storage
 from ssd_lightning.model import Anchors, Backbone, FusedHead, TimmBackbone
 from ssd_lightning.training import Recipe, SSDModule
 from tests.helpers import TINY, assert_same, metrics, quiet_trainer, voc_object, weights, write_voc
@@ -40,7 +40,7 @@ def paint(path, seed):
 
 def files():
     """Each shard, with what changes if it is written again."""
-    return {path: path.stat().st_ino for path in cache.feature_folder().glob("*/*.maps")}
+    return {path: path.stat().st_ino for path in storage.feature_folder().glob("*/*.maps")}
 
 
 def size():
@@ -176,8 +176,8 @@ def test_the_least_recently_used_maps_make_room(ssd):
 def test_a_full_disk_or_an_unwritable_cache_does_not_stop_training(ssd, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=10**9))
     assert "do not fit on the disk" in ssd("train", *FEW).out
-    shutil.rmtree(cache.feature_folder())
-    cache.feature_folder().touch()
+    shutil.rmtree(storage.feature_folder())
+    storage.feature_folder().touch()
     assert "cannot be written" in ssd("train", *FEW).out
 
 
@@ -193,7 +193,7 @@ def test_a_damaged_file_is_made_again(ssd, damage):
 
 class Clear(pl.Callback):
     def on_train_epoch_end(self, trainer, module):
-        cache.clear(cache.shelves())
+        storage.clear(storage.list_folders())
 
 
 def test_clearing_it_during_a_training_changes_nothing_but_the_time(ssd):

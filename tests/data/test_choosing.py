@@ -11,7 +11,7 @@ import pytest
 
 from ssd_lightning import UserError
 from ssd_lightning.data import Catalog
-from ssd_lightning.data.download import Archive
+from ssd_lightning.data.archives import Archive
 from tests.helpers import TINY, metrics, serving, snapshot, table, voc_object, write_coco, write_image, write_voc
 
 

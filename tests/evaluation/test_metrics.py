@@ -8,7 +8,7 @@ from pycocotools.cocoeval import COCOeval
 
 from ssd_lightning.evaluation import COCOMetric, Scorer, VOCMetric
 from ssd_lightning.evaluation.bootstrap import rescored
-from ssd_lightning.evaluation.coco import FIGURES
+from ssd_lightning.evaluation.coco import COCO_METRICS
 from ssd_lightning.evaluation.diagnosis import diagnose
 from tests.helpers import detections, metrics, table, targets, voc_object, write_coco, write_voc
 
@@ -110,7 +110,7 @@ def test_coco_figures_equal_pycocotools(seed):
     found, objects = detections(*found.tolist()), targets(*objects.tolist(), crowd=[3, 17])
     oracle = pycocotools_evaluation(found, objects)
     figures = score((found, objects), metric=COCOMetric(["a", "b"]))
-    assert [figures.get(name, -1) for name in FIGURES] == pytest.approx(oracle.stats, abs=1e-6)
+    assert [figures.get(name, -1) for name in COCO_METRICS] == pytest.approx(oracle.stats, abs=1e-6)
 
 
 @pytest.mark.parametrize(("found", "expected"), [(500, 1), (100, 21 / 101)])
@@ -157,7 +157,7 @@ def test_a_real_detector_gets_the_devkits_figures(ssd, voc_labels):
 @pytest.mark.parametrize("root", ["coco-eval/ground-truth.json", "coco-eval"])
 def test_a_real_detector_gets_pycocotools_figures(ssd, real, root):
     ssd("eval", f"detections={real}/coco-eval/detections.json", f"data.root={real / root}", "out=o")
-    assert [metrics("o")[f"val/{name}"] for name in FIGURES] == pytest.approx(COCO_EVAL, abs=1e-6)
+    assert [metrics("o")[f"val/{name}"] for name in COCO_METRICS] == pytest.approx(COCO_EVAL, abs=1e-6)
 
 
 def test_saved_detections_use_the_users_ids(ssd, tmp_path):

@@ -10,7 +10,7 @@ from ssd_lightning.evaluation import Scorer
 from ssd_lightning.evaluation.bootstrap import resamples, rescored
 from ssd_lightning.evaluation.diagnosis import diagnose
 from ssd_lightning.evaluation.noise import Noise, Replicates
-from ssd_lightning.evaluation.scorer import headline_figures
+from ssd_lightning.evaluation.scorer import summary_metrics
 from tests.evaluation.simulated import CLASSES, detect, split
 from tests.helpers import detections, targets
 
@@ -31,7 +31,7 @@ def test_each_resample_scores_as_a_split_of_those_images_does():
     objects, hardness = split(40, 0)
     found, weights = detect(objects, hardness, 1, np.random.default_rng(0)), resamples(40)[:, :5]
     plain = [plainly_rescored(found, objects, np.repeat(np.arange(40), column.astype(int))) for column in weights.T]
-    for figure in headline_figures("voc"):
+    for figure in summary_metrics("voc"):
         expected = [figures[figure] for figures in plain]
         assert rescored(figure, found, objects, CLASSES, weights) == pytest.approx(expected, abs=1e-9), figure
 

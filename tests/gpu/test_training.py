@@ -6,7 +6,8 @@ import pytest
 import pytorch_lightning as pl
 import torch
 
-from ssd_lightning.data import Augment, DetectionDataModule, Flip, Zoom, cached_maps
+from ssd_lightning.data import Augment, DetectionDataModule, Flip, Zoom
+from ssd_lightning.data.cache import cached_features
 from ssd_lightning.model import NMS, Anchors, FusedHead, TanhCoder, TimmBackbone, TutorialHead
 from ssd_lightning.training import (
     AdamW,
@@ -101,7 +102,7 @@ def test_maps_on_the_device_and_maps_from_files_train_the_same_weights(cuda, fit
 
     first, second = Where(), Where()
     resident = fit(FIRST, callbacks=[first])
-    monkeypatch.setattr(cached_maps, "_SHARE_OF_FREE_MEMORY", 0)
+    monkeypatch.setattr(cached_features, "_SHARE_OF_FREE_MEMORY", 0)
     assert_same(results(fit(FIRST, callbacks=[second])), results(resident))
     assert (first.on_device, second.on_device) == (True, False)
 

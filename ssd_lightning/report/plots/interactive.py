@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ssd_lightning.evaluation.precision import AXIS, FAULTS
+from ssd_lightning.evaluation.precision import AXIS, ERROR_TYPES
 from ssd_lightning.report.plots.chart import LEGEND, Plot, chart, escaped
 from ssd_lightning.report.plots.labels import ending
 from ssd_lightning.report.study import BEST, TIED, WORSE, Study
@@ -167,7 +167,7 @@ def _errors(variants: Sequence[Variant]) -> Plot:
         {"type": "bar", "orientation": "h", "name": kind, "marker": {"color": KIND_COLOURS[kind]}}
         | {"y": [escaped(variant.short_name) for variant in variants], "texttemplate": "%{x:,.0f}", "textangle": 0}
         | {"x": [fmean(each["diagnosis"]["counts"][kind] for each in variant.evidence) for variant in variants]}
-        for kind in ("true", "missed", *FAULTS)
+        for kind in ("true", "missed", *ERROR_TYPES)
     ]
     legend = {"orientation": "h", "traceorder": "normal", "y": 1, "yanchor": "bottom"}
     style = {"barmode": "stack", "showlegend": True, "legend": legend, "uniformtext": {"minsize": 10, "mode": "hide"}}

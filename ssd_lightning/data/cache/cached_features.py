@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ssd_lightning.data.shards import Shards
+from ssd_lightning.data.cache.shards import Shards
 from ssd_lightning.structures import Batch, Maps
 
 _SHARE_OF_FREE_MEMORY = 0.4  # the heads need the rest, and so may other groups on the same GPU
 _UPLOADED_AT_ONCE = 64
 
 
-class CachedMaps:
+class CachedFeatures:
     """`images` has the hash of each image of the split, and `shards` the files of each feature map that is read."""
 
     def __init__(self, shards: Mapping[int, Shards], images: Sequence[int]) -> None:

@@ -12,7 +12,7 @@ from lxml import etree
 from ssd_lightning import limits
 from ssd_lightning.data.checks import Problems
 from ssd_lightning.data.classes import tidy
-from ssd_lightning.data.finder import stem
+from ssd_lightning.data.image_finder import stem
 from ssd_lightning.data.index import Arrays, content_of, remembered
 from ssd_lightning.data.layout import WHOLE_SET, folder_of, split_named, split_of
 from ssd_lightning.data.records import HASH_WORDS, Records, Scoring, as_sizes, is_set, text_column

@@ -6,11 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
+from ssd_lightning.data.dataset_files import DatasetFiles
 from ssd_lightning.data.groups import ImageGroups, copy_pairs, user_group_pairs
 from ssd_lightning.data.near_duplicates import near_duplicate_pairs
 from ssd_lightning.data.records import Records, joined
 from ssd_lightning.data.signatures import recognised
-from ssd_lightning.data.source import Source
 from ssd_lightning.errors import UserError
 
 _HELD_OUT, _MOST_HELD_OUT = 0.2, 500
@@ -35,7 +35,9 @@ class Division:
     Masks are over the images of the three splits, one split after another.
     """
 
-    def __init__(self, source: Source, train: Records, val: Records, test: Records, settings: SplitSettings) -> None:
+    def __init__(
+        self, source: DatasetFiles, train: Records, val: Records, test: Records, settings: SplitSettings
+    ) -> None:
         self._source, self._settings, self._problems = source, settings, source.problems
         self._images = images = joined([train, val, test])
         split = np.repeat(np.arange(3), [len(train), len(val), len(test)])

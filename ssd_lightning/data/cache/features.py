@@ -14,11 +14,11 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ssd_lightning.cache import ABOUT, LOCK, feature_folder, gigabytes, make_room
-from ssd_lightning.data.cached_maps import CachedMaps
+from ssd_lightning.data.cache.cached_features import CachedFeatures
+from ssd_lightning.data.cache.shards import Shards
+from ssd_lightning.data.cache.storage import DESCRIPTION_FILE, LOCK_SUFFIX, feature_folder, format_size, make_room
 from ssd_lightning.data.dataset import EvaluationSet
 from ssd_lightning.data.resize import resize
-from ssd_lightning.data.shards import Shards
 from ssd_lightning.files import digest
 from ssd_lightning.structures import Maps
 
@@ -85,13 +85,13 @@ class FeatureCache:
         self._name = f"{extractor.name} at {_by(size)}"
         self._bytes_per_image = sum(shards.bytes_per_image for shards in self._shards.values())
 
-    def maps_of(self, split: str, dataset: EvaluationSet) -> CachedMaps | None:
+    def maps_of(self, split: str, dataset: EvaluationSet) -> CachedFeatures | None:
         """Computes the missing ones. Returns None, with a note that says why, if they cannot be kept."""
         size = len(dataset) * self._bytes_per_image
-        these = f"The maps of the {len(dataset):,} {split} images ({gigabytes(size)})"
+        these = f"The maps of the {len(dataset):,} {split} images ({format_size(size)})"
         try:
             if size <= self.cap and self._fill(split, dataset):
-                return CachedMaps(self._shards, dataset.records.contents.tolist())
+                return CachedFeatures(self._shards, dataset.records.contents.tolist())
             if size + sum(self.in_use.values()) > self.cap:
                 reason = f"exceed data.cache_gb={self.cap / 1e9:g}"
             else:
@@ -106,14 +106,14 @@ class FeatureCache:
         for shards in self._shards.values():
             shards.folder.mkdir(parents=True, exist_ok=True)
             kind = str(shards.dtype).removeprefix("torch.")
-            (shards.folder / ABOUT).write_text(f"{self._name}: {_by(shards.shape)} {kind}", encoding="utf-8")
+            (shards.folder / DESCRIPTION_FILE).write_text(f"{self._name}: {_by(shards.shape)} {kind}", encoding="utf-8")
             shards.find(set(index_of))
         if missing := sum(not self._has(image) for image in index_of):
             size = missing * self._bytes_per_image
             if not make_room(self.cap, self._used_files(), size):
                 return False
             self.listener.note(
-                f"Caching the maps of {missing:,} {split} images: {gigabytes(size)} in {feature_folder()}."
+                f"Caching the maps of {missing:,} {split} images: {format_size(size)} in {feature_folder()}."
             )
             self._compute(dataset, index_of, iter(self.listener.count(range(missing))))
             make_room(self.cap, self._used_files())  # others may have been filling too
@@ -142,7 +142,7 @@ class FeatureCache:
             for part in parts:
                 if not (expected := sum(not self._has(image) for image in part)):
                     continue
-                with suppress(Timeout), FileLock(folder / f"{digest(part)}{LOCK}", blocking=blocking):
+                with suppress(Timeout), FileLock(folder / f"{digest(part)}{LOCK_SUFFIX}", blocking=blocking):
                     for shards in self._shards.values():
                         shards.find(wanted)
                     missing = [index_of[image] for image in part if not self._has(image)]

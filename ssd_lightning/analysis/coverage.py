@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ssd_lightning.analysis.best_iou import best_iou
 from ssd_lightning.analysis.labels import crowding
-from ssd_lightning.analysis.reach import best_iou
 from ssd_lightning.boxes import sizes
-from ssd_lightning.hardware import keep_freed_memory
 from ssd_lightning.model import Anchors, DefaultBoxes, Predictions
 from ssd_lightning.structures import Targets
 from ssd_lightning.training import Matcher
@@ -46,7 +45,7 @@ class Judgement:
     each: dict[str, np.ndarray]
     matches: Tensor | None = None
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         figures = {"anchors": int(DefaultBoxes(self.spec).usable.sum())} | self._means(slice(None))
         labels, best = self.objects.labels.numpy(), self.each["mean_best_iou"]
         figures["class_best_iou"] = fmean(float(best[labels == label].mean()) for label in np.unique(labels))
@@ -78,9 +77,8 @@ class Judgement:
 
 
 @torch.no_grad()
-def judge(spec: Anchors, objects: Targets, threshold: float, matcher: Matcher | None = None) -> Judgement:
+def evaluate_anchors(spec: Anchors, objects: Targets, threshold: float, matcher: Matcher | None = None) -> Judgement:
     """Gives the geometric figures and, unless it reads predictions, the matcher's."""
-    keep_freed_memory()
     best, anchors = best_iou(spec, objects.boxes).numpy(), DefaultBoxes(spec)
     judgement = Judgement(spec, objects, {"mean_best_iou": best, "recall": best > threshold})
     if matcher is None:

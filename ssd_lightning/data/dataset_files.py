@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 
 from ssd_lightning.data.checks import UNREADABLE, Problems, checked_boxes, checked_images
-from ssd_lightning.data.coco import COCOReader, coco_files
-from ssd_lightning.data.finder import ImageFinder
+from ssd_lightning.data.formats.coco import COCOReader, coco_files
+from ssd_lightning.data.formats.voc import VOCReader, voc_files
+from ssd_lightning.data.image_finder import ImageFinder
 from ssd_lightning.data.index import content_of, remembered
 from ssd_lightning.data.layout import by_kind, folder_of
 from ssd_lightning.data.records import Records
-from ssd_lightning.data.voc import VOCReader, voc_files
 from ssd_lightning.errors import UserError, listing
 
 
-class Source:
+class DatasetFiles:
     def __init__(self, root: Path, images: Path | None, annotations: Path | None, need_images: bool) -> None:
         for key, path in (("root", root), ("images", images), ("annotations", annotations)):
             if path and not (path.is_dir() if key == "images" else path.exists()):

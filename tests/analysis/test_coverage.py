@@ -2,9 +2,9 @@ import pytest
 import torch
 from torchvision.ops import box_iou
 
+from ssd_lightning.analysis.best_iou import best_iou
+from ssd_lightning.analysis.coverage import evaluate_anchors
 from ssd_lightning.analysis.fit import fit
-from ssd_lightning.analysis.judge import judge
-from ssd_lightning.analysis.reach import best_iou
 from ssd_lightning.model import Anchors, DefaultBoxes
 from ssd_lightning.training import ATSSMatcher, SSDMatcher, TaskAlignedMatcher
 from tests.helpers import random_targets, targets
@@ -16,8 +16,8 @@ OBJECTS = random_targets([3, 0, 1, 7, 2] * 30)
 def test_figures_by_hand():
     # A whole cell, a quarter of one, and four fifths of one.
     objects = targets([(0, 0, 0.5, 0.5, 0), (0.5, 0.5, 0.75, 0.75, 1)], [], [(0.5, 0, 1, 0.4, 1)])
-    found = judge(CELLS, objects, 0.5, SSDMatcher())
-    assert found.figures() == pytest.approx(
+    found = evaluate_anchors(CELLS, objects, 0.5, SSDMatcher())
+    assert found.metrics() == pytest.approx(
         {"anchors": 5, "mean_best_iou": (1 + 0.25 + 0.8) / 3, "recall": 2 / 3, "positives_per_object": 1}
         | {"forced_only": 1 / 3, "unmatched": 0, "objects": 3, "idle_shapes": 1, "class_best_iou": (1 + 0.525) / 2}
     )
@@ -43,16 +43,16 @@ def test_positives_are_those_of_matching_all_the_images_at_once(matcher):
     spec = Anchors([40, 10, 3], k=4)
     match = matcher(DefaultBoxes(spec), OBJECTS)
     expected = match.index[match.positive].bincount(minlength=len(OBJECTS.labels))
-    assert judge(spec, OBJECTS, 0.5, matcher).each["positives_per_object"].tolist() == expected.tolist()
+    assert evaluate_anchors(spec, OBJECTS, 0.5, matcher).each["positives_per_object"].tolist() == expected.tolist()
 
 
 def test_atss_forces_an_object_that_holds_no_centre():
     objects = targets([(0, 0, 0.1, 0.1, 0), (0.55, 0.55, 0.95, 0.95, 0)])
-    assert judge(CELLS, objects, 0.5, ATSSMatcher()).each["forced_only"].tolist() == [True, False]
+    assert evaluate_anchors(CELLS, objects, 0.5, ATSSMatcher()).each["forced_only"].tolist() == [True, False]
 
 
 def test_a_matcher_that_needs_predictions_gets_the_geometric_figures():
-    assert set(judge(CELLS, OBJECTS, 0.5, TaskAlignedMatcher()).figures()) == {
+    assert set(evaluate_anchors(CELLS, OBJECTS, 0.5, TaskAlignedMatcher()).metrics()) == {
         *("anchors", "mean_best_iou", "class_best_iou", "recall", "objects")
     }
 
@@ -82,5 +82,5 @@ def test_a_budget_chooses_k(budget, ks):
 
 def test_a_rare_class_weighs_as_much_as_a_common_one():
     objects = targets([(0, 0, 1, 1, 0)] * 3 + [(0, 0, 0.5, 0.5, 2)])
-    figures = judge(Anchors([1], k=1), objects, 0.5).figures()
+    figures = evaluate_anchors(Anchors([1], k=1), objects, 0.5).metrics()
     assert (figures["mean_best_iou"], figures["class_best_iou"]) == pytest.approx((3.25 / 4, 1.25 / 2))
