@@ -50,7 +50,7 @@ def operations(recipes, device, graphs):
     module = SSDModule(TimmBackbone(pretrained=False), data.classes, recipes, cuda_graphs=graphs).to(device)
     module.trainer, module.log = pl.Trainer(devices=1, max_steps=9, logger=False), lambda *_, **__: None
     _, targets, _, views = next(iter(data.train_dataloader()))
-    maps = {0: torch.randn(len(targets), module.backbone.maps[0].channels, *module.backbone.maps[0].cells)}
+    maps = {0: torch.randn(len(targets), module.backbone.map_shapes[0].channels, *module.backbone.map_shapes[0].cells)}
     batch = pl.utilities.move_data_to_device(Batch(None, targets, maps, views), device)
     optimizer = module.configure_optimizers()["optimizer"]
     module.on_train_epoch_start()

@@ -121,7 +121,8 @@ class Detections:
 
 
 Packed = TypeVar("Packed", Targets, Detections)
-Maps = dict[int, Tensor]  # some of a backbone's maps, by their place among all; each [B, channels, rows, columns]
+# Some of a backbone's feature maps, by their index among all of them. Each is [B, channels, rows, columns].
+FeatureMaps = dict[int, Tensor]
 
 
 class Batch(NamedTuple):
@@ -129,7 +130,7 @@ class Batch(NamedTuple):
 
     images: Tensor | None  # [B, 3, height, width], RGB, uint8
     targets: Targets
-    maps: Maps | None = None
+    maps: FeatureMaps | None = None
     views: Tensor | None = None  # [B, 2, 3], how to warp the maps so that they fit the targets
 
 

@@ -113,7 +113,7 @@ class Checkpoint(ModelMetadata):
 def head_of(config: Config, backbone: Backbone, classes: int) -> MultiScaleHead:
     """Returns the untrained head that a config describes."""
     anchors, design, coder, loss = (build(config[key], key) for key in ("anchors", "head", "coder", "loss"))
-    return MultiScaleHead(backbone.maps, classes, anchors, design, coder, loss.background, loss.bias)
+    return MultiScaleHead(backbone.map_shapes, classes, anchors, design, coder, loss.background, loss.bias)
 
 
 def damaged(file: Path) -> UserError:

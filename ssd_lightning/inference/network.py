@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ssd_lightning.hardware import best_memory_format, keep_freed_memory
+from ssd_lightning.hardware import best_memory_format
 from ssd_lightning.inference.checkpoint import Checkpoint, head_of
 from ssd_lightning.model import NMS
 from ssd_lightning.randomness import seeded
@@ -33,7 +33,6 @@ class InTorch:
         self.nms, self.device, self.half = nms, device, half
         layout = best_memory_format(device.type, "bf16-mixed" if half else "32-true")
         self.network = network.to(device, memory_format=layout)  # type: ignore[call-overload]
-        keep_freed_memory()
 
     @torch.no_grad()
     def __call__(self, images: np.ndarray) -> Detections:

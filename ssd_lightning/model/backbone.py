@@ -14,7 +14,7 @@ from ssd_lightning.errors import UserError
 from ssd_lightning.model.pyramid import MapShape
 from ssd_lightning.model.timm_features import BUILD_ERRORS, TimmFeatures, outline_of
 from ssd_lightning.settings import Size, checked, pair
-from ssd_lightning.structures import Maps
+from ssd_lightning.structures import FeatureMaps
 
 
 class Backbone(nn.Module):
@@ -24,7 +24,7 @@ class Backbone(nn.Module):
     the last map that is asked for.
 
     Attributes:
-        maps: The maps' shapes, measured by running the body once.
+        map_shapes: The shapes of the feature maps, measured by running the body once.
         name: For people.
         from_hub: Its weights are the published ones for good, so a checkpoint need not hold them.
     """
@@ -47,7 +47,7 @@ class Backbone(nn.Module):
         self.register_buffer("mean", 255 * torch.tensor(mean).view(1, 3, 1, 1))
         self.register_buffer("std", 255 * torch.tensor(std).view(1, 3, 1, 1))
         try:
-            self.maps, self._parameter_names = self._measure()
+            self.map_shapes, self._parameter_names = self._measure()
         except (RuntimeError, AssertionError, ValueError) as error:
             raise UserError(f"data.size={size} does not suit this backbone ({error}): try another size.") from error
         if frozen:
@@ -55,7 +55,7 @@ class Backbone(nn.Module):
         self.body.train()  # which clears what some models cache of their weights in eval mode
         self.train()
 
-    def forward(self, images: Tensor, taps: Collection[int] | None = None) -> Maps:
+    def forward(self, images: Tensor, taps: Collection[int] | None = None) -> FeatureMaps:
         """Returns the feature maps whose indices are in `taps`, or all. The stages after the last one are not run."""
         images = images.to(self.mean.dtype, copy=True).sub_(self.mean).div_(self.std)
         maps = self._first_maps(images, None if taps is None else max(taps) + 1)

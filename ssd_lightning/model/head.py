@@ -10,7 +10,7 @@ from ssd_lightning.model.anchors import Anchors, DefaultBoxes
 from ssd_lightning.model.cached import cached_property
 from ssd_lightning.model.coder import Coder
 from ssd_lightning.model.pyramid import HeadDesign, MapShape, Pyramid
-from ssd_lightning.structures import Maps
+from ssd_lightning.structures import FeatureMaps
 
 
 @dataclass
@@ -75,7 +75,7 @@ class MultiScaleHead(nn.Module):
             assert last is not None
             last.detach().view(-1, self.columns).zero_()[:, background:] = bias
 
-    def forward(self, maps: Maps) -> Predictions:
+    def forward(self, maps: FeatureMaps) -> Predictions:
         levels = self.pyramid(maps)
         logits, offsets = _per_box(self.classify, levels, self.columns), _per_box(self.locate, levels, 4)
         return Predictions(logits, offsets, self.anchors, self.coder, self.background)

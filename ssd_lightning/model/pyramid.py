@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ssd_lightning.model.precision import full_precision
-from ssd_lightning.structures import Maps
+from ssd_lightning.structures import FeatureMaps
 
 Cells = tuple[int, int]
 
@@ -76,7 +76,7 @@ class Pyramid(nn.Module):
         self.taps, self._first = {source for source in self.sources if source < len(maps)}, len(maps)
         self.neck = design.neck(self.channels)
 
-    def forward(self, maps: Maps) -> list[Tensor]:
+    def forward(self, maps: FeatureMaps) -> list[Tensor]:
         maps = dict(maps)
         for index, (source, layer) in enumerate(zip(self.sources, self.layers, strict=True), self._first):
             maps[index] = layer(maps[source])

@@ -22,7 +22,7 @@ from ssd_lightning.model import (
 )
 from ssd_lightning.model.precision import full_precision
 from ssd_lightning.settings import BelowOne, component
-from ssd_lightning.structures import PADDING, Detections, Maps, Targets, joined
+from ssd_lightning.structures import PADDING, Detections, FeatureMaps, Targets, joined
 from ssd_lightning.training.ema import EMA
 from ssd_lightning.training.losses import Loss, LossTerms, MultiBoxLoss
 from ssd_lightning.training.match import Match, Matcher
@@ -91,14 +91,14 @@ class Member(nn.Module):
         self.scored: list[tuple[Detections, Targets]] = []
         self.totals = torch.zeros(5)
 
-    def training_loss(self, maps: Maps, targets: Targets) -> tuple[Tensor, Tensor]:
+    def training_loss(self, maps: FeatureMaps, targets: Targets) -> tuple[Tensor, Tensor]:
         """Returns the loss, and what the step adds to `totals`."""
         terms, match = self._compute_loss(self.head(maps), targets)
         parts = torch.stack([terms.classes.sum(), terms.boxes.sum()]) / terms.weight.sum().clamp(min=1)
         counts = match.positive.sum(), (targets.labels != PADDING).sum(), parts.new_ones(())
         return parts.sum(), torch.stack([*parts.detach(), *counts])
 
-    def evaluate(self, maps: Maps, learnable: Targets, padded: bool = False) -> Evaluated:
+    def evaluate(self, maps: FeatureMaps, learnable: Targets, padded: bool = False) -> Evaluated:
         """Returns a batch's losses and detections. `padded` gives the detections a fixed shape."""
         predictions = self.head(maps)
         terms, _ = self._compute_loss(predictions, learnable)

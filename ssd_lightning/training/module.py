@@ -18,7 +18,7 @@ from ssd_lightning.errors import UserError
 from ssd_lightning.hardware import best_memory_format, keep_freed_memory
 from ssd_lightning.model import NMS, Backbone, Predictions
 from ssd_lightning.randomness import seeded
-from ssd_lightning.structures import Batch, Detections, Maps, Targets, joined
+from ssd_lightning.structures import Batch, Detections, FeatureMaps, Targets, joined
 from ssd_lightning.training.batchnorm import SyncBatchNorm, tolerating_single_values
 from ssd_lightning.training.clipping import clip_by_norm
 from ssd_lightning.training.depthwise import quicken_depthwise
@@ -66,7 +66,7 @@ class SSDModule(pl.LightningModule):
         self.members: list[Member] = []
         for recipe in recipes:
             with seeded(seed):
-                member = Member(recipe, backbone.maps, classes, scoring)
+                member = Member(recipe, backbone.map_shapes, classes, scoring)
             member.settings = [nms]
             self.members.append(member)
         self.group = nn.ModuleList(self.members)
@@ -88,14 +88,14 @@ class SSDModule(pl.LightningModule):
         shared = self.extract(images) if self.backbone.frozen else None
         return [member.head(shared or self.extract(images, member)) for member in self.members]
 
-    def extract(self, images: Tensor, member: Member | None = None) -> Maps:
+    def extract(self, images: Tensor, member: Member | None = None) -> FeatureMaps:
         """The maps that a member reads, or that any does, in the precision that it computes in."""
         return self._features(member).extract(images)
 
     def extractor(self) -> Extractor | None:
         """What a data module needs to cache the backbone's maps, if they never change."""
 
-        def extract(images: Tensor) -> Maps:
+        def extract(images: Tensor) -> FeatureMaps:
             with torch.no_grad(), self.trainer.precision_plugin.forward_context():
                 return self.extract(images.to(self.device))
 

@@ -13,7 +13,7 @@ from ssd_lightning.hardware import is_out_of_memory
 from ssd_lightning.model import Backbone
 from ssd_lightning.model.warp import warp
 from ssd_lightning.randomness import seeded
-from ssd_lightning.structures import Batch, Maps, Targets
+from ssd_lightning.structures import Batch, FeatureMaps, Targets
 from ssd_lightning.training.match import SharedTargets
 from ssd_lightning.training.member import Member, Stop
 
@@ -25,13 +25,13 @@ class Features(nn.Module):
         super().__init__()
         self.backbone, self.taps, self.memory_format = backbone, sorted(taps), memory_format
 
-    def forward(self, batch: Batch) -> Maps:
+    def forward(self, batch: Batch) -> FeatureMaps:
         maps = (batch.maps or {}) if batch.images is None else self.extract(batch.images)
         if batch.views is not None:
             maps = {place: warp(map_, batch.views) for place, map_ in maps.items()}
         return {place: map_.contiguous(memory_format=self.memory_format) for place, map_ in maps.items()}
 
-    def extract(self, images: Tensor) -> Maps:
+    def extract(self, images: Tensor) -> FeatureMaps:
         maps = self.backbone(images.contiguous(memory_format=self.memory_format), self.taps)
         device = images.device.type
         mixed = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
@@ -55,7 +55,7 @@ class Network(nn.Module):
         """Returns what `Member.training_loss` does. The batch's boxes are fractions of the image."""
         return self.member.training_loss(self.maps(batch), batch.targets)
 
-    def maps(self, batch: Batch) -> Maps:
+    def maps(self, batch: Batch) -> FeatureMaps:
         return self.features(batch) if self.features else batch.maps or {}
 
 

@@ -73,8 +73,8 @@ def test_outputs_and_default_boxes_are_in_the_same_order():
 def test_any_backbone_and_size_work_with_no_other_change(name, size):
     backbone = TimmBackbone(name, pretrained=False, size=size)
     maps = backbone(torch.zeros(2, 3, *backbone.size, dtype=torch.uint8))
-    assert head_for(backbone.maps, Anchors(), FusedHead(8))(maps).logits.shape == (2, 4 * (400 + 100 + 25), 4)
-    rows, columns = backbone.maps[0].cells
+    assert head_for(backbone.map_shapes, Anchors(), FusedHead(8))(maps).logits.shape == (2, 4 * (400 + 100 + 25), 4)
+    rows, columns = backbone.map_shapes[0].cells
     assert (columns > rows) == (backbone.size[1] > backbone.size[0])
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ssd_lightning.data.cache.shards import Shards
-from ssd_lightning.structures import Batch, Maps
+from ssd_lightning.structures import Batch, FeatureMaps
 
 _SHARE_OF_FREE_MEMORY = 0.4  # the heads need the rest, and so may other groups on the same GPU
 _UPLOADED_AT_ONCE = 64
@@ -23,7 +23,7 @@ class CachedFeatures:
         self.on_device = False
         self._resident: dict[int, Tensor] = {}
 
-    def batch(self, indices: Sequence[int]) -> Maps | None:
+    def batch(self, indices: Sequence[int]) -> FeatureMaps | None:
         """Returns None if a shard has been removed, and nothing yet if they are on the device: see `fill_in`."""
         if self.on_device:
             return {}

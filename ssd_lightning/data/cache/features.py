@@ -20,7 +20,7 @@ from ssd_lightning.data.cache.storage import DESCRIPTION_FILE, LOCK_SUFFIX, feat
 from ssd_lightning.data.dataset import EvaluationSet
 from ssd_lightning.data.resize import resize
 from ssd_lightning.files import digest
-from ssd_lightning.structures import Maps
+from ssd_lightning.structures import FeatureMaps
 
 _FORMAT = 2  # of the files, and of how an image is decoded
 _BATCH = 16
@@ -36,7 +36,7 @@ class Extractor:
         weights: Their checksum.
     """
 
-    extract: Callable[[Tensor], Maps]
+    extract: Callable[[Tensor], FeatureMaps]
     name: str
     weights: str
 
@@ -172,7 +172,7 @@ class FeatureCache:
                 _advance(progress, len(batch))
 
 
-def _as_stored(maps: Maps) -> Maps:
+def _as_stored(maps: FeatureMaps) -> FeatureMaps:
     """On the host, with their channels last."""
     return {place: map_.permute(0, 2, 3, 1).contiguous().cpu() for place, map_ in maps.items()}
 
