@@ -6,7 +6,6 @@ from pathlib import Path
 import torch
 from pytorch_lightning.plugins.environments import ClusterEnvironment
 
-from ssd_lightning.commands.detector import DetectorCommand, require_same_holdout
 from ssd_lightning.config import Config, build, merged, without
 from ssd_lightning.data import DetectionDataModule
 from ssd_lightning.data.detections import detection_files, read_detections
@@ -23,13 +22,14 @@ from ssd_lightning.inference.nms_caps import default_caps
 from ssd_lightning.pretrained import locate
 from ssd_lightning.runs.folder import Group, Metrics, Run
 from ssd_lightning.sweep.command import absolute
+from ssd_lightning.sweep.detector_command import DetectorCommand, require_same_holdout
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.jobs import Job
 from ssd_lightning.training import SSDModule, builders
 from ssd_lightning.training.callbacks.progress import ProgressFile
 from ssd_lightning.training.evaluator import Evaluator
 from ssd_lightning.training.latency import WaitForTiming
-from ssd_lightning.training.trainer_settings import fitted_to_splits
+from ssd_lightning.training.trainer_config import fitted_to_splits
 from ssd_lightning.work.finish import finish
 
 

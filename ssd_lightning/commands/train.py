@@ -9,9 +9,7 @@ import pytorch_lightning as pl
 from pytorch_lightning.plugins.environments import ClusterEnvironment
 from rich.console import RenderableType
 
-from ssd_lightning.commands.detector import DetectorCommand, require_same_holdout
 from ssd_lightning.commands.labels import require_objects
-from ssd_lightning.commands.monitor import checked_monitor
 from ssd_lightning.config import Config, build, copied, ranks, without
 from ssd_lightning.data import DetectionDataModule
 from ssd_lightning.data.records import Records
@@ -23,6 +21,7 @@ from ssd_lightning.pretrained import locate
 from ssd_lightning.runs.folder import Group, Run
 from ssd_lightning.runs.loggers import RunResult
 from ssd_lightning.runs.provenance import environment, identity
+from ssd_lightning.sweep.detector_command import DetectorCommand, require_same_holdout
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.jobs import Job
 from ssd_lightning.training import builders
@@ -33,7 +32,8 @@ from ssd_lightning.training.evaluator import Evaluator
 from ssd_lightning.training.fine_tuning import is_same_detector, load_head
 from ssd_lightning.training.latency import WaitForTiming
 from ssd_lightning.training.member import Member, Stop
-from ssd_lightning.training.trainer_settings import fitted_to_splits, scored_images, settle_length
+from ssd_lightning.training.monitor import checked_monitor
+from ssd_lightning.training.trainer_config import fitted_to_splits, scored_images, settle_length
 
 _NOTHING_TO_SCORE = Stop("failed", "")  # its runs have ended already, so none records this
 

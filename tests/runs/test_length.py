@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from ssd_lightning.training.trainer_settings import settle_length
+from ssd_lightning.training.trainer_config import settle_length
 from tests.helpers import TINY, composed, table
 
 

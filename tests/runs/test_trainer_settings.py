@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import pytorch_lightning as pl
 
-from ssd_lightning.training.trainer_settings import fitted_to_splits
+from ssd_lightning.training.trainer_config import fitted_to_splits
 from tests.helpers import TINY, assert_same, metrics, table, weights
 from tests.runs.scenes import write_scenes
 

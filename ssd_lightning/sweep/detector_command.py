@@ -11,7 +11,7 @@ from ssd_lightning.sweep.command import Command
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.jobs import Job
 from ssd_lightning.training import builders
-from ssd_lightning.training.trainer_settings import check_trainer, settle_length
+from ssd_lightning.training.trainer_config import check_trainer, settle_length
 
 
 class DetectorCommand(Command):
