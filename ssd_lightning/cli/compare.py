@@ -16,21 +16,21 @@ def run(arguments: Sequence[str]) -> int:
         raise UserError("ssd compare needs two sweeps: name the costly one, and then those that should predict it.")
     with importing():
         from ssd_lightning.report.agreement import agreements
+        from ssd_lightning.report.grouping import select_runs
         from ssd_lightning.report.plots.agreement import plot_agreements
-        from ssd_lightning.report.study import Study, choose
+        from ssd_lightning.report.study import Study
         from ssd_lightning.report.terminal import plain_table
 
-    reference, *others = (Study([folder], [runs]) for folder, runs in zip(folders, choose(folders, only), strict=True))
+    reference, *others = (
+        Study([folder], [runs]) for folder, runs in zip(folders, select_runs(folders, only), strict=True)
+    )
     found = list(agreements(reference, others))
     rows = [each.row() for each in found]
     rows = [dict.fromkeys(chain(*rows)) | row for row in rows]
     out = claim(out or new_out(), ("comparison.csv", "comparison.png"), "comparisons")
     write_csv(out / "comparison.csv", rows)
-    points = {
-        f"{each.sweep}\ncorrelation {each.correlation:.2f}\n{each.figure}": [*chain(*each.pairs)] for each in found
-    }
-    plot_agreements(points, f"{reference.monitor} in {reference.name}", out / "comparison.png")
-    figures = {f"{each.sweep}/{each.figure}": each.correlation for each in found}
+    plot_agreements(found, f"{reference.monitor} in {reference.name}", out / "comparison.png")
+    figures = {f"{each.sweep}/{each.metric}": each.correlation for each in found}
     write_json(out / "metrics.json", {"comparisons": len(found)} | figures)
     meaning = (
         f"Spearman's correlation with {reference.monitor} in {reference.name}, and its 95% interval over settings.",

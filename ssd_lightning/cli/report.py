@@ -10,13 +10,14 @@ from ssd_lightning.errors import UserError
 def run(arguments: Sequence[str]) -> int:
     folders, out, only = sweeps_and_choices("report", arguments)
     with importing():
+        from ssd_lightning.report.grouping import select_runs
         from ssd_lightning.report.page import write_report
         from ssd_lightning.report.plots.scores import write_scores
-        from ssd_lightning.report.study import Study, choose
+        from ssd_lightning.report.study import Study
         from ssd_lightning.report.terminal import ranked_table
         from ssd_lightning.sweep.results import write_results
 
-    study = Study(folders, choose(folders, only))
+    study = Study(folders, select_runs(folders, only))
     own = study.folders[0] if len(folders) == 1 and not only else None
     out = (out or own or new_out()).expanduser().resolve()
     if out != own and any((out / name).exists() for name in ("sweep.json", "run.json")):

@@ -1,1 +1,1 @@
-"""From sweeps' folders to a conclusion: variants, verdicts, plots and the page."""
+"""Turns the folders of sweeps into results: a study of their variants, and its tables, plots and pages."""

@@ -1,141 +1,177 @@
-"""A study's conclusion in plain words."""
+"""States a study's conclusion in plain sentences."""
 
+from __future__ import annotations
+
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from ssd_lightning.errors import listing
+from ssd_lightning.report.latency import NEAR_THE_BEST
 from ssd_lightning.report.metric_names import cap_notes
-from ssd_lightning.report.study import NEAR_THE_BEST, ZERO, Study
+from ssd_lightning.report.table import ROUNDS_TO_ZERO, ranking_before_promotion
 from ssd_lightning.report.variant import Variant
-from ssd_lightning.runs.differences import VERSION_KEYS
+
+if TYPE_CHECKING:
+    from ssd_lightning.report.study import Study
+
+_MOST_LISTED = 12
 
 
-def conclusion(study: Study) -> list[str]:
-    return [*_verdict(study), *_promotion(study), *_caveats(study)]
+def conclusion_sentences(study: Study) -> list[str]:
+    """Returns the statements of the conclusion, each of one or two sentences. The main result comes first."""
+    return [*_result(study), *_promotion(study), *_seed_noise(study), *_caveats(study)]
 
 
-def _verdict(study: Study) -> Iterator[str]:
-    if not study.scored:
-        finished = any(variant.finished for variant in study.variants)
-        yield f"No finished run has a value for {study.monitor}." if finished else "No variant finished with a score."
-        return
-    if study.on_test:
-        yield "These are test scores, so the rows are not ranked: choose among variants on validation data."
-        return
-    best, *others = study.scored
-    score = f"{study.monitor} {best.score:.3f}" + (f" ± {best.margin:.3f}" if best.margin is not None else "")
-    leaders = [variant for variant in study.scored if variant.score == best.score]
-    if not others:
-        yield f"{best.name} has {score}."
-        return
-    if study.all_zero:
+def _result(study: Study) -> Iterator[str]:
+    if not any(variant.finished for variant in study.variants):
+        yield "No variant finished with a score."
+    elif not study.scored:
+        yield f"No finished run has a value for {study.monitor}."
+    elif study.on_test:
+        yield "These are test scores, so the variants are not ranked. Choose among variants on validation data."
+    elif len(study.scored) == 1:
+        yield f"{study.best.name} has {_best_score(study)}."
+    elif study.all_zero:
         yield f"Every variant has {study.monitor} 0.000, so none is the best."
         if study.trained:
             yield "Check the labels with ssd data and the default boxes with ssd anchors, or train for longer."
-        return
-    if len(leaders) > 1:
-        yield f"{_listed(leaders)} share the highest score, {score}."
     elif study.noise:
-        yield f"The best is {_named(best)}, with {score}."
-    else:
-        yield f"The highest score is that of {_named(best)}, with {score}."
-    if study.noise:
-        yield from _ties(study)
+        yield _highest_score(study)
+        yield _ties(study)
         yield from _cheapest(study)
-    elif study.monitor.endswith("mean_best_iou"):
-        yield "These figures come from the labels alone: train to see if accuracy follows."
-    elif all(variant.evidence for variant in study.scored):
-        yield "The variants were not all scored on the same images by the same metric, so there is no verdict."
     else:
-        yield "Some runs have lost their evidence.json, so there is no verdict."
+        yield _highest_score(study)
+        yield _why_no_verdict(study)
 
 
-def _ties(study: Study) -> Iterator[str]:
+def _best_score(study: Study) -> str:
+    score = f"{study.monitor} {study.best.score:.3f}"
+    return score if study.best.margin is None else f"{score} ± {study.best.margin:.3f}"
+
+
+def _highest_score(study: Study) -> str:
+    best = study.best
+    leaders = [variant for variant in study.scored if variant.score == best.score]
+    if len(leaders) > 1:
+        return f"{_names(leaders)} share the highest score, {_best_score(study)}."
+    if study.noise:
+        return f"The best variant is {_name(best)}, with {_best_score(study)}."
+    return f"{_name(best)} has the highest score, {_best_score(study)}."
+
+
+def _why_no_verdict(study: Study) -> str:
+    if study.monitor.endswith("mean_best_iou"):
+        return "These metrics come from the labels alone. Train the variants to see whether accuracy follows them."
+    if all(variant.evaluations for variant in study.scored):
+        return "The variants were not all scored on the same images by the same metric, so there is no verdict."
+    return "Some runs have lost their evidence.json, so the noise is unknown and there is no verdict."
+
+
+def _ties(study: Study) -> str:
     best, *tied = study.contenders
     worse = len(study.scored) - len(study.contenders)
     if not tied:
-        yield "Every other variant with a score is worse by more than the noise."
-    elif not worse:
-        yield "The differences are within the noise. Add seeds or validation images to separate them."
-    else:
-        rest = "The other one is" if worse == 1 else f"The other {worse} are"
-        yield f"{_listed(tied)} cannot be told from #{best.number}. {rest} worse by more than the noise."
+        return "Every other variant with a score is worse by more than the noise."
+    if not worse:
+        return "The differences are within the noise. Add seeds or validation images to separate them."
+    verb = "is" if len(tied) == 1 else "are"
+    others = "The other variant is" if worse == 1 else f"The other {worse} variants are"
+    return f"{_names(tied)} {verb} within the noise of #{best.number}. {others} worse by more than the noise."
 
 
 def _cheapest(study: Study) -> Iterator[str]:
-    def costs(variant: Variant) -> str:
-        boxes, parameters = variant.metrics["anchors"], variant.metrics["parameters"]
-        return f"{variant.latency:.1f} ms an image, {boxes:,} default boxes and {parameters:,} parameters"
-
     best, *tied = study.contenders
-    if not tied or not (cheapest := study.cheapest):
+    cheapest = study.cheapest
+    if not tied or not cheapest:
         return
-    near = f"tied with #{best.number} and within {NEAR_THE_BEST:.0%} of its score"
+    condition = f"is tied with #{best.number} and within {NEAR_THE_BEST:.0%} of its score"
     if cheapest is best:
-        yield f"No cheaper variant is {near}. It has {costs(best)}."
+        yield f"No cheaper variant {condition}. #{best.number} {_costs(best)}."
     else:
-        gap = best.metrics[study.monitor] - cheapest.metrics[study.monitor]
-        yield (
-            f"The cheapest that is {near} is {_named(cheapest)}, {gap:.3f} behind: {costs(cheapest)}. "
-            f"#{best.number} has {costs(best)}."
-        )
+        yield f"The cheapest variant that {condition} is {_name(cheapest)}, which scores {cheapest.gap:.3f} less."
+        yield f"#{cheapest.number} {_costs(cheapest)}. #{best.number} {_costs(best)}."
+
+
+def _costs(variant: Variant) -> str:
+    size = f"{variant.metrics['anchors']:,} default boxes and {variant.metrics['parameters']:,} parameters"
+    return f"takes {variant.latency:.1f} ms per image, with {size}"
 
 
 def _promotion(study: Study) -> Iterator[str]:
-    promoted = [variant for variant in study.scored if variant.before is not None]
+    """Yields what fine-tuning changed, for variants that started from a checkpoint."""
+    promoted = [variant for variant in study.scored if variant.score_before is not None]
     if len(promoted) > 1 and not study.on_test:
-        before = sorted(promoted, key=lambda variant: -(variant.before or 0))
-        order = ", ".join(f"#{variant.number}" for variant in before)
-        yield "Fine-tuning kept their order." if before == promoted else f"Before fine-tuning, their order was {order}."
-    kept = {variant: sum(run.metrics.get("epoch") == 0 for run in variant.finished) for variant in study.scored}
-    if unimproved := [
-        f"#{variant.number}" if count == len(variant.finished) else f"{count} of the seeds of #{variant.number}"
-        for variant, count in kept.items()
-        if count
-    ]:
-        yield f"Fine-tuning brought no gain, so the starting weights were kept, for {listing(unimproved, 12)}."
-    if lost := [variant for variant in promoted if (variant.before or 0) - (variant.score or 0) >= ZERO]:
-        yield f"{_listed(lost)} scored higher before fine-tuning."
+        before = ranking_before_promotion(promoted)
+        if before == promoted:
+            yield "Fine-tuning did not change the order of the variants."
+        else:
+            order = ", ".join(f"#{variant.number}" for variant in before)
+            yield f"Before fine-tuning, the order of the variants was {order}."
+
+    unimproved = []
+    for variant in study.scored:
+        count = sum(run.metrics.get("epoch") == 0 for run in variant.finished)
+        if count == len(variant.finished):
+            unimproved.append(f"#{variant.number}")
+        elif count:
+            unimproved.append(f"{count} of the seeds of #{variant.number}")
+    if unimproved:
+        yield f"Fine-tuning did not improve {listing(unimproved, _MOST_LISTED)}, so the starting weights were kept."
+
+    declined = [variant for variant in promoted if (variant.score_before or 0) - (variant.score or 0) >= ROUNDS_TO_ZERO]
+    if declined:
+        yield f"{_names(declined)} scored higher before fine-tuning."
+
+
+def _seed_noise(study: Study) -> Iterator[str]:
+    if not study.noise:
+        return
+    if study.noise.seed_deviation is not None:
+        yield f"From seed to seed, a run's score has a standard deviation of {study.noise.seed_deviation:.3f}."
+    elif not study.trained:
+        yield "The intervals and verdicts hold for these exact weights. Training again could give other scores."
+    elif not study.all_zero:
+        allowance = "With one seed, the intervals and verdicts include a cautious allowance for seed noise."
+        if "from" in study.keys:  # a promotion takes its seeds from the sweep
+            yield allowance
+        else:
+            yield f"{allowance} Sweep seed=0,1,2 to measure that noise, which can separate closer variants."
 
 
 def _caveats(study: Study) -> Iterator[str]:
-    if study.noise and (deviation := study.noise.seed_deviation) is not None:
-        yield f"From seed to seed, a run's score has a standard deviation of {deviation:.3f}."
-    elif study.noise and not study.trained:
-        yield "The intervals and verdicts are of these very detectors: training them again could score otherwise."
-    elif study.noise and not study.all_zero:
-        remedy = "" if "from" in study.keys else " Sweep seed=0,1,2 to measure it, which can separate closer variants."
-        yield f"With one seed, the intervals and verdicts include a cautious allowance for seed noise.{remedy}"
-    if study.noise and len(study.scored) > 1 and all(each.facts.get("backbone.frozen") for each in study.scored):
-        yield "The backbone was frozen. Training it can reorder variants that differ only in k or in their boxes' size."
+    all_frozen = all(variant.config.get("backbone.frozen") for variant in study.scored)
+    if study.noise and len(study.scored) > 1 and all_frozen:
+        yield "The backbone was frozen. Training it can change the order of variants that differ only in k or box size."
     yield from cap_notes(*(run.metrics for variant in study.scored for run in variant.finished))
-    yield from _versions(study)
-    if unfinished := [variant for variant in study.ranked if len(variant.finished) < len(variant.runs)]:
-        yield f"Not every run of {_listed(unfinished)} finished."
 
+    for key in study.version_keys:
+        latest = max(variant.config[key] for variant in study.variants)
+        yield (
+            f"These runs come from {latest} versions of the {key.removesuffix('_version')}, which are never averaged "
+            f"together. To compare only the runs of the latest version, add {key}={latest} to ssd report."
+        )
 
-def _versions(study: Study) -> Iterator[str]:
-    """Says which runs come from other code, data or checkpoints than the rest."""
-    for key in VERSION_KEYS:
-        if key in study.keys:
-            latest = max(variant.facts[key] for variant in study.variants)
-            yield (
-                f"These runs come from {latest} versions of the {key.removesuffix('_version')}, which are never pooled."
-                f" To compare only those of the latest, add {key}={latest} to ssd report."
-            )
-    reused: dict[str, dict[Variant, None]] = {}
+    reused = defaultdict(list)
     for variant in study.ranked:
-        for run in variant.runs:
-            if run.reused:
-                reused.setdefault(run.reused.changes, {})[variant] = None
-    for changes, variants in reused.items():
-        yield f"Runs of {_listed(list(variants))} are reused from before {changes}."
+        for change in dict.fromkeys(run.reused.changes for run in variant.runs if run.reused):
+            reused[change].append(variant)
+    for change, variants in reused.items():
+        yield f"Runs of {_names(variants)} are reused from before {change}."
+
+    if unfinished := [variant for variant in study.ranked if len(variant.finished) < len(variant.runs)]:
+        yield f"Not every run of {_names(unfinished)} finished."
 
 
-def _named(variant: Variant) -> str:
+def _name(variant: Variant) -> str:
     return f"#{variant.number} ({variant.name})"
 
 
-def _listed(variants: Sequence[Variant]) -> str:
+def _names(variants: Sequence[Variant]) -> str:
+    """Returns the names of one or two variants, or just the numbers of more."""
     if len(variants) <= 2:
-        return " and ".join(map(_named, variants))
-    return listing((f"#{variant.number}" for variant in variants), 12)
+        return " and ".join(_name(variant) for variant in variants)
+    numbers = [f"#{variant.number}" for variant in variants]
+    if len(numbers) > _MOST_LISTED:
+        return listing(numbers, _MOST_LISTED)
+    return f"{', '.join(numbers[:-1])} and {numbers[-1]}"

@@ -19,17 +19,18 @@ class ClassAP(NamedTuple):
 
 def class_ap(metric: str) -> ClassAP | None:
     """Parses the name of a class's AP by its data set's own rule. Returns None for any other metric."""
-    found = re.fullmatch(r".*?/(voc07_ap|voc_ap|ap)/(.*)", metric, re.DOTALL)
-    if not found or found[1] not in _CLASS_AP_DEFINITIONS:
+    match = re.fullmatch(r".*?/(voc07_ap|voc_ap|ap)/(.*)", metric, re.DOTALL)
+    if not match or match[1] not in _CLASS_AP_DEFINITIONS:
         return None
-    return ClassAP(found[2], _CLASS_AP_DEFINITIONS[found[1]])
+    return ClassAP(match[2], _CLASS_AP_DEFINITIONS[match[1]])
 
 
 def is_cap(metric: str) -> bool:
+    """Returns whether this is the name of the metric that records the cap on detections."""
     return metric.partition("/")[2] == "max_detections"
 
 
-def cap_of(metrics: Mapping[str, float]) -> int:
+def detection_cap(metrics: Mapping[str, float]) -> int:
     """Returns the cap on detections under which COCO's metrics were computed."""
     return next((round(value) for name, value in metrics.items() if is_cap(name)), COCO_CAP)
 
@@ -39,5 +40,5 @@ def cap_notes(*all_metrics: Mapping[str, float]) -> list[str]:
     return [
         f"The images are crowded, so COCO's metrics count up to {cap:,} detections of a class in an image, "
         f"where COCO itself counts {COCO_CAP}."
-        for cap in sorted({cap_of(metrics) for metrics in all_metrics} - {COCO_CAP})
+        for cap in sorted({detection_cap(metrics) for metrics in all_metrics} - {COCO_CAP})
     ]

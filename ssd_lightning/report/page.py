@@ -1,48 +1,57 @@
-"""`report.html` and `variants.csv`."""
+"""Writes a study's `report.html` and `variants.csv`."""
 
 import base64
+from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from ssd_lightning.files import write_text
-from ssd_lightning.report.conclusion import conclusion
+from ssd_lightning.report.conclusion import conclusion_sentences
 from ssd_lightning.report.metric_names import class_ap
-from ssd_lightning.report.plots.interactive import KIND_COLOURS, featured, plots
+from ssd_lightning.report.plots.interactive import DETECTION_COLOURS, highlighted_variants, study_plots
 from ssd_lightning.report.study import Study
-from ssd_lightning.report.table import number, rows
+from ssd_lightning.report.table import table_rows
 from ssd_lightning.report.templates import render
 from ssd_lightning.report.variant import Variant
 from ssd_lightning.runs.folder import write_csv
 from ssd_lightning.runs.loggers import Summary
 
-_MOST_DETAILED = 24  # variants in the tables by class and by shape
+_MOST_DETAILED = 24  # variants in the tables by class and by default box
 
 
 def write_report(study: Study, out: Path) -> Summary:
-    table, words, sections = rows(study), conclusion(study), plots(study)
-    shown = [variant for variant in featured(study) if variant.evidence]
-    detailed = [v for v in study.scored if v.evidence and (v.number <= _MOST_DETAILED or v in shown)]
+    """Writes `report.html` and `variants.csv` in `out`, and returns their content for an experiment tracker."""
+    rows = table_rows(study)
+    conclusion = conclusion_sentences(study)
+    sections = study_plots(study)
+    evaluated = [variant for variant in study.scored if variant.evaluations]
+    highlighted = [variant for variant in highlighted_variants(study) if variant.evaluations]
+    detailed = [variant for variant in evaluated if variant.number <= _MOST_DETAILED or variant in highlighted]
     page = render(
         "report.html",
         title=study.name,
         study=study,
-        conclusion=words,
-        table=table,
+        conclusion=conclusion,
+        table=rows,
         plots=sections,
         class_tables=_class_tables(detailed),
-        image_counts=sorted({each["images"] for variant in study.scored for each in variant.evidence}),
+        image_counts=sorted({evaluation["images"] for variant in evaluated for evaluation in variant.evaluations}),
         detailed=detailed,
-        origins={variant: _origins(variant) for variant in detailed},
-        gallery=_gallery(shown),
-        colours=KIND_COLOURS | {"object": "#fff", "ignored": "#bbb"},
-        number=number,
-        mean=lambda variant, key: fmean(each["diagnosis"][key] for each in variant.evidence),
+        detections_by_shape={variant: _detections_by_shape(variant) for variant in detailed},
+        gallery=_gallery(highlighted),
+        colours=DETECTION_COLOURS | {"object": "#fff", "ignored": "#bbb"},
+        mean_diagnosis=_mean_diagnosis,
     )
     write_text(out / "report.html", page)
-    write_csv(out / "variants.csv", table)
-    every = {name: plot for section in sections.values() for name, plot in section.items()}
-    return Summary(out, f"{study.variants[0].runs[0].tracking_id}-summary", words, table, every)
+    write_csv(out / "variants.csv", rows)
+    plots = {name: plot for section in sections.values() for name, plot in section.items()}
+    return Summary(out, f"{study.variants[0].runs[0].tracking_id}-summary", conclusion, rows, plots)
+
+
+def _mean_diagnosis(variant: Variant, key: Any) -> float:
+    """Returns the mean over a variant's seeds of one number in their error analysis."""
+    return fmean(evaluation["diagnosis"][key] for evaluation in variant.evaluations)  # type: ignore[literal-required]
 
 
 def _class_tables(variants: list[Variant]) -> dict[str, dict[Variant, dict[str, float]]]:
@@ -55,22 +64,32 @@ def _class_tables(variants: list[Variant]) -> dict[str, dict[Variant, dict[str, 
     return tables
 
 
-def _origins(variant: Variant) -> dict[str, list[dict[str, Any]]]:
-    """By grid, its shapes with their mean counts over the seeds."""
-    grids: dict[str, list[dict[str, Any]]] = {}
-    for same in zip(*(evidence["shapes"] for evidence in variant.evidence), strict=True):
-        counts = {kind: fmean(shape[kind] for shape in same) for kind in ("true", "false")}
-        grids.setdefault(same[0]["grid"], []).append(same[0] | counts)
-    return grids
+def _detections_by_shape(variant: Variant) -> dict[str, list[dict[str, Any]]]:
+    """Returns each grid's default box shapes, with their true and false detections as means over the seeds."""
+    grids = defaultdict(list)
+    for shape_by_seed in zip(*(evaluation["shapes"] for evaluation in variant.evaluations), strict=True):
+        counts = {kind: fmean(shape[kind] for shape in shape_by_seed) for kind in ("true", "false")}
+        shape = shape_by_seed[0] | counts
+        grids[shape["grid"]].append(shape)
+    return dict(grids)
 
 
 def _gallery(variants: list[Variant]) -> dict[str, Any]:
-    """The example images of the first variant, and what each that was scored on the same images found there."""
+    """Returns the first variant's example images, and the variants that have detections for those same images."""
     if not variants:
         return {}
-    first, folder = variants[0].evidence[0], variants[0].finished[0].folder
-    alike = [variant for variant in variants if variant.evidence[0]["split"] == first["split"]]
-    alike = [variant for variant in alike if len(variant.evidence[0]["examples"]) == len(first["examples"])]
-    files = [folder / "examples" / f"{place}.jpg" for place in range(len(first["examples"]))]
-    images = {place: base64.b64encode(file.read_bytes()).decode() for place, file in enumerate(files) if file.exists()}
-    return {"variants": alike, "images": images, "examples": first["examples"]} if images else {}
+    split = variants[0].evaluations[0]["split"]
+    examples = variants[0].evaluations[0]["examples"]
+    images = {}
+    for index in range(len(examples)):
+        file = variants[0].finished[0].folder / "examples" / f"{index}.jpg"
+        if file.exists():
+            images[index] = base64.b64encode(file.read_bytes()).decode()
+    if not images:
+        return {}
+    on_same_images = [
+        variant
+        for variant in variants
+        if variant.evaluations[0]["split"] == split and len(variant.evaluations[0]["examples"]) == len(examples)
+    ]
+    return {"variants": on_same_images, "images": images, "examples": examples}

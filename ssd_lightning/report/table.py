@@ -1,50 +1,83 @@
-"""A study's table: a row for each variant, for the page, the terminal, W&B and `variants.csv` alike."""
+"""A study's table, with a row for each variant. The page, the terminal, W&B and `variants.csv` all show it."""
 
-from typing import Any
+from __future__ import annotations
 
-from ssd_lightning.report.study import Study
-from ssd_lightning.report.variant import Variant, beside
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-_BESIDE_THE_MONITOR = (
-    *("voc07_map", "map", "map_50"),
-    *("mean_best_iou", "class_best_iou", "recall", "positives_per_object", "forced_only", "unmatched", "idle_shapes"),
+from ssd_lightning.report.variant import Variant, metric_columns
+
+if TYPE_CHECKING:
+    from ssd_lightning.report.study import Study
+
+ROUNDS_TO_ZERO = 0.0005  # a lower score is printed as 0.000 in the conclusion
+_DETECTION_METRICS = ("voc07_map", "map", "map_50")
+_ANCHOR_METRICS = (
+    "mean_best_iou",
+    "class_best_iou",
+    "recall",
+    "positives_per_object",
+    "forced_only",
+    "unmatched",
+    "idle_shapes",
 )
 
 
-def rows(study: Study) -> list[dict[str, Any]]:
-    """Best first. A column that no variant has a value in is left out."""
-    promoted = sorted((v for v in study.variants if v.before is not None), key=lambda v: -(v.before or 0))
-    full = [_row(study, variant, promoted) for variant in study.ranked]
-    names = [
-        name
-        for name in dict.fromkeys(name for row in full for name in row)
-        if any(row.get(name) is not None for row in full)
-    ]
-    return [{name: row.get(name) for name in names} for row in full]
+def table_rows(study: Study) -> list[dict[str, Any]]:
+    """Returns a row for each variant, with the best first. A column in which no variant has a value is left out."""
+    promoted = ranking_before_promotion(study.variants)
+    has_seeds = any(len(variant.runs) > 1 for variant in study.variants)
+    rows = []
+    for variant in study.ranked:
+        last_epoch = variant.history[-1] if variant.history else {}
+        sizes = {"anchors": study.default_box_count(variant), "parameters": variant.metrics.get("parameters")}
+        row = {
+            "#": variant.number,
+            **variant.swept,
+            study.monitor: variant.score,
+            "±": variant.margin,
+            "verdict": variant.verdict or None,
+            "behind by": variant.gap,
+            "noise": variant.gap_noise,
+            "before": variant.score_before,
+            "# before": promoted.index(variant) + 1 if variant in promoted else None,
+            **_other_metrics(variant, study.monitor),
+            **metric_columns(variant.swept, sizes),
+            "latency ms": variant.latency,
+            "positives per object": last_epoch.get("train/positives_per_object"),
+            "seeds": len(variant.finished) if has_seeds else None,
+            "reused runs": sum(run.reused is not None for run in variant.runs) or None,
+            "status": None if variant.status == "finished" else variant.status,
+        }
+        rows.append(row)
+
+    all_columns = dict.fromkeys(name for row in rows for name in row)
+    columns = [name for name in all_columns if any(row.get(name) is not None for row in rows)]
+    return [{name: row.get(name) for name in columns} for row in rows]
 
 
-def _row(study: Study, variant: Variant, promoted: list[Variant]) -> dict[str, Any]:
-    figures, (gap, least) = variant.metrics, variant.behind or (None, None)
-    others = [name for end in _BESIDE_THE_MONITOR for name in figures if name.rpartition("/")[2] == end]
-    if study.monitor.startswith("fitted/"):
-        others = [name for name in others if name.startswith("fitted/") or name.endswith("mean_best_iou")]
-    return (
-        {"#": variant.number}
-        | variant.cells
-        | {study.monitor: variant.score, "±": variant.margin, "verdict": variant.verdict or None}
-        | {"behind by": gap, "noise": least}
-        | {"before": variant.before, "# before": promoted.index(variant) + 1 if variant in promoted else None}
-        | {name: figures[name] for name in others}
-        | beside(variant.cells, {"anchors": study.default_boxes(variant), "parameters": figures.get("parameters")})
-        | {"latency ms": variant.latency}
-        | {"positives per object": variant.history[-1].get("train/positives_per_object") if variant.history else None}
-        | {"seeds": len(variant.finished) if any(len(other.runs) > 1 for other in study.variants) else None}
-        | {"reused runs": sum(run.reused is not None for run in variant.runs) or None}
-        | {"status": None if variant.status == "finished" else variant.status}
-    )
+def ranking_before_promotion(variants: Sequence[Variant]) -> list[Variant]:
+    """Returns the promoted variants among these, best first by the scores that they had before."""
+    promoted = [variant for variant in variants if variant.score_before is not None]
+    return sorted(promoted, key=lambda variant: -(variant.score_before or 0))
 
 
-def number(value: Any) -> str:
-    if value is None or isinstance(value, str):
-        return value or ""
-    return f"{value:,}" if isinstance(value, int) else f"{value:.4f}" if abs(value) <= 1 else f"{value:,.2f}"
+def format_number(value: Any) -> str:
+    """Returns the text of a table's cell. A string stays as it is, and None is empty."""
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"{value:.4f}" if abs(value) <= 1 else f"{value:,.2f}"
+
+
+def _other_metrics(variant: Variant, monitor: str) -> dict[str, float]:
+    """Returns the metrics that are shown beside the monitored one, under whichever prefixes the variant has them."""
+    names = []
+    for wanted in (*_DETECTION_METRICS, *_ANCHOR_METRICS):
+        names += [name for name in variant.metrics if name.rpartition("/")[2] == wanted]
+    if monitor.startswith("fitted/"):
+        names = [name for name in names if name.startswith("fitted/") or name.endswith("mean_best_iou")]
+    return {name: variant.metrics[name] for name in names}

@@ -1,10 +1,10 @@
-"""A variant is the runs that differ only in their seed."""
+"""A variant is the set of runs that differ only in their seed."""
 
 import json
 import math
 import textwrap
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,54 +12,97 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from ssd_lightning.config import Config, label
+from ssd_lightning.errors import UserError, listing
 from ssd_lightning.files import read_json
 from ssd_lightning.runs.folder import Metrics, Run, read_csv
 
 if TYPE_CHECKING:
     from ssd_lightning.evaluation.artifacts import Evaluation
+    from ssd_lightning.inference.detector import Detector
 
+BEST, TIED, WORSE = "best", "tied", "worse"
 _LONGEST_LEGEND = 48  # characters
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Variant:
-    """One row of a report.
+    """The runs that differ only in their seed, which are one row of a study's table.
 
     Attributes:
-        facts: All that decides its results but for the seed, by dotted key.
-        seeds: Its runs.
-        cells: Its values of the keys that tell it from the others.
-        number: Its rank, or where nothing is ranked its place in launch order.
-        margin: Half the width of its score's interval.
-        behind: How far its score is below the best, and how far it must be for that to count.
+        config: Everything that decides its results except the seed, by dotted key.
+        seeds: Its run for each seed.
+        swept: Its values of the keys in which the study's variants differ. A key that it does not read has "".
+        number: Its rank from 1, or its place in launch order where nothing is ranked.
+        score: The study's monitored metric, as a mean over the finished runs.
+        margin: Half the width of the score's 95% interval.
+        gap: How far its score is below the best.
+        gap_noise: The largest gap that noise could explain.
+        verdict: "best", "tied", "worse", or "" where the variants cannot be compared.
         latency: Milliseconds for one image.
     """
 
-    facts: Config
+    config: Config
     seeds: dict[int, Run] = field(default_factory=dict)
-    cells: dict[str, Any] = field(default_factory=dict)
+    swept: dict[str, Any] = field(default_factory=dict)
     number: int = 0
     score: float | None = None
     margin: float | None = None
-    behind: tuple[float, float] | None = None
+    gap: float | None = None
+    gap_noise: float | None = None
     verdict: str = ""
     latency: float | None = None
 
+    def __repr__(self) -> str:
+        result = self.status if self.score is None else f"score {self.score:.3f}"
+        verdict = f", {self.verdict}" if self.verdict else ""
+        return f"<Variant #{self.number} ({self.name}): {result}{verdict}>"
+
+    def detector(self, seed: int | None = None, **options: Any) -> "Detector":
+        """Returns the `Detector` that one of its runs trained.
+
+        Args:
+            seed: Which run to load. The default is the first that finished.
+            options: Arguments of `Detector`, such as `device` or `score`.
+        """
+        from ssd_lightning.inference.detector import Detector
+
+        if not self.trained:
+            raise UserError(
+                f"{self.name} was not trained in this sweep, so it has no checkpoint: use a training sweep."
+            )
+        if seed is None:
+            run = (self.finished or self.runs)[0]
+        elif seed in self.seeds:
+            run = self.seeds[seed]
+        else:
+            raise UserError(f"{self.name} has no run with seed={seed!r}: choose from {listing(self.seeds, 20)}.")
+        if run.status != "finished":
+            raise UserError(f"The run in {run.folder} did not finish (status: {run.status}): choose one that did.")
+        if not run.best.is_file():
+            raise UserError(f"The checkpoint {run.best} is missing: restore it, or train this variant again.")
+        return Detector(run.best, **options)
+
+    @property
+    def run_folders(self) -> dict[int, Path]:
+        """The folder of its run for each seed."""
+        return {seed: run.folder for seed, run in self.seeds.items()}
+
     @property
     def name(self) -> str:
-        named = " ".join(f"{key}={value}" for key, value in self.cells.items() if value != "")
-        return named.removeprefix("from=") or self.runs[0].sweep
+        """Its swept values as they would be typed, or the sweep's name if there are none."""
+        overrides = " ".join(f"{key}={value}" for key, value in self.swept.items() if value != "")
+        return overrides.removeprefix("from=") or self.runs[0].sweep
 
     @property
     def short_name(self) -> str:
-        """For a plot's legend. It drops whole keys that do not fit, since a value that is cut reads as another."""
-        parts = (f"{key.rpartition('.')[2]}={value}" for key, value in self.cells.items() if value != "")
-        name = " ".join([f"#{self.number}", *parts]).replace(" from=", " ")
+        """Its name in a legend. Keys that do not fit are dropped whole, since a cut value would read as another."""
+        overrides = (f"{key.rpartition('.')[2]}={value}" for key, value in self.swept.items() if value != "")
+        name = " ".join([f"#{self.number}", *overrides]).replace(" from=", " ")
         return textwrap.shorten(name, _LONGEST_LEGEND, placeholder=" …", break_on_hyphens=False)
 
     @property
-    def bar(self) -> float | None:
-        """The margin, if it can be drawn."""
+    def error_bar(self) -> float | None:
+        """The margin, if it is finite and so can be drawn."""
         return self.margin if self.margin is not None and math.isfinite(self.margin) else None
 
     @property
@@ -72,67 +115,68 @@ class Variant:
 
     @property
     def status(self) -> str:
+        """The status of its runs, with counts if they differ."""
         counts = Counter(run.status for run in self.runs)
-        return next(iter(counts)) if len(counts) == 1 else ", ".join(f"{n} {status}" for status, n in counts.items())
+        if len(counts) == 1:
+            return self.runs[0].status
+        return ", ".join(f"{count} {status}" for status, count in counts.items())
 
     @property
     def training(self) -> str:
-        """Equal for variants that are the same trainings under other NMS settings."""
-        return json.dumps({key: value for key, value in self.facts.items() if not key.startswith("nms.")})
+        """A key that is equal for variants that differ only in `nms`, and so share their trainings."""
+        return json.dumps({key: value for key, value in self.config.items() if not key.startswith("nms.")})
 
     @property
     def trained(self) -> bool:
         """Whether its runs are trainings, whose scores depend on their seeds."""
-        return "optimizer._target_" in self.facts
+        return "optimizer._target_" in self.config
 
     @cached_property
     def metrics(self) -> Metrics:
-        """Means over its finished runs."""
-        return _means([run.metrics for run in self.finished])
+        """The mean of each metric over its finished runs."""
+        return _mean_metrics(run.metrics for run in self.finished)
 
-    def scores(self, figure: str) -> dict[int, float]:
-        """By seed."""
-        return {seed: run.metrics[figure] for seed, run in self.seeds.items() if run.status == "finished"}
+    def scores(self, metric: str) -> dict[int, float]:
+        """Returns a metric's value for each seed that finished."""
+        return {seed: run.metrics[metric] for seed, run in self.seeds.items() if run.status == "finished"}
 
     @cached_property
-    def evidence(self) -> list["Evaluation"]:
+    def evaluations(self) -> list["Evaluation"]:
+        """The `evidence.json` of each finished run. The list is empty if any of those files is missing."""
         paths = [run.folder / "evidence.json" for run in self.finished]
-        return [*map(read_json, paths)] if all(path.exists() for path in paths) else []
+        return [read_json(path) for path in paths] if all(path.exists() for path in paths) else []
 
     @cached_property
     def history(self) -> list[Metrics]:
-        paths = [run.folder / "history.csv" for run in self.finished or self.runs]
-        rows = [row for path in paths if path.exists() for row in read_csv(path)]
-        return [_means([row for row in rows if row["epoch"] == epoch]) for epoch in sorted({r["epoch"] for r in rows})]
+        """The metrics of each epoch, as means over its runs."""
+        by_epoch = defaultdict(list)
+        for run in self.finished or self.runs:
+            if (path := run.folder / "history.csv").exists():
+                for row in read_csv(path):
+                    by_epoch[row["epoch"]].append(row)
+        return [_mean_metrics(by_epoch[epoch]) for epoch in sorted(by_epoch)]
 
     @property
-    def before(self) -> float | None:
+    def score_before(self) -> float | None:
+        """The mean score of the runs that it was promoted from, if it was promoted."""
         scores = [run.before for run in self.runs if run.before is not None]
         return fmean(scores) if scores else None
 
 
-def facts_of(run: Run, settings: Config) -> Config:
-    """Returns what a variant's seeds have in common, from one run's `comparable_settings`.
-
-    A promoted run's checkpoint differs with its seed, so the variant that it came from stands for that.
-    """
-    promoted = "from" in run.swept
-    facts = {key: value for key, value in settings.items() if key != "seed" and not (promoted and key == "checkpoint")}
-    origin = {"from": run.swept["from"], "of": str(Path(settings["checkpoint"]).parents[1])} if promoted else {}
-    return facts | origin
-
-
-def beside(cells: Config, figures: Mapping[str, Any]) -> Config:
-    """The figures of a row. `anchors` is a count and also a key, so where that is swept the count gives way."""
-    return {f"{name}_count" if name in cells else name: value for name, value in figures.items()}
-
-
-def cell(value: Any) -> Any:
+def table_value(value: Any) -> Any:
+    """Returns a config value for a table: a number as it is, and anything else as it would be typed."""
     return value if type(value) in (int, float) else label(value)
 
 
-def _means(rows: list[Metrics]) -> Metrics:
-    values = {
-        name: [row[name] for row in rows if name in row] for name in dict.fromkeys(name for row in rows for name in row)
-    }
-    return {name: each[0] if len(set(each)) == 1 else fmean(each) for name, each in values.items()}
+def metric_columns(swept: Config, metrics: Mapping[str, Any]) -> Config:
+    """Returns metrics by column name. One that is named like a swept key, as `anchors` can be, gets "_count"."""
+    return {f"{name}_count" if name in swept else name: value for name, value in metrics.items()}
+
+
+def _mean_metrics(rows: Iterable[Metrics]) -> Metrics:
+    """Returns each metric's mean. A value that all rows share keeps its type, so that counts stay integers."""
+    by_name = defaultdict(list)
+    for row in rows:
+        for name, value in row.items():
+            by_name[name].append(value)
+    return {name: values[0] if len(set(values)) == 1 else fmean(values) for name, values in by_name.items()}

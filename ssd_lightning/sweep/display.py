@@ -16,7 +16,7 @@ from rich.text import Text
 from ssd_lightning.config import label
 from ssd_lightning.errors import UserError
 from ssd_lightning.files import read_json
-from ssd_lightning.report.table import number
+from ssd_lightning.report.table import format_number
 from ssd_lightning.runs.folder import Run
 
 Progress = dict[str, Any]
@@ -74,7 +74,7 @@ def _table(states: list[tuple[Run, Progress]], height: int) -> Table:
     for run, progress in states[:height]:
         short = " ".join(f"{key.rpartition('.')[2]}={label(value)}" for key, value in run.swept.items())
         name = Text(short or run.name, no_wrap=True)
-        score = number(progress.get("scores", {}).get(run.identity))
+        score = format_number(progress.get("scores", {}).get(run.identity))
         status = progress.get("stopped", {}).get(run.identity, run.status)
         if status != "pending" or not progress:
             table.add_row(name, status.replace("pending", "waiting"), "", "", score)
@@ -94,7 +94,7 @@ def _milestones(states: list[tuple[Run, Progress]]) -> dict[str, str]:
         elif progress["epoch"]:
             runs = [run for run, other in states if other is progress]
             who = runs[0].name if len(runs) == 1 else f"{len(runs)} runs"
-            best = number(max(progress.get("scores", {}).values(), default=None)) or "none yet"
+            best = format_number(max(progress.get("scores", {}).values(), default=None)) or "none yet"
             lines[f"{path} {progress['epoch']}"] = (
                 f"Epoch {_epoch(progress)} of {who}: best {best}, {_left(progress)} left"
             )

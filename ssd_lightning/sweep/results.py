@@ -5,7 +5,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from ssd_lightning.report.variant import beside, cell
+from ssd_lightning.report.variant import metric_columns, table_value
 from ssd_lightning.runs.differences import VERSION_KEYS, comparable_settings
 from ssd_lightning.runs.folder import Run, write_csv
 from ssd_lightning.runs.sweep_folder import SweepFolder
@@ -20,9 +20,11 @@ def write_results(out: Path) -> list[Run]:
         any_reused = any(run.reused for run in runs)
         rows = []
         for run, settings in zip(runs, comparable_settings(runs), strict=True):
-            row = {key: cell(run.swept.get(key, "")) for key in keys}
+            row = {key: table_value(run.swept.get(key, "")) for key in keys}
             row |= {key: settings[key] for key in VERSION_KEYS if key in settings}
-            row |= {"status": run.status, "run": run.folder.name} | beside(row, run.metrics) | {"error": run.error}
+            row |= (
+                {"status": run.status, "run": run.folder.name} | metric_columns(row, run.metrics) | {"error": run.error}
+            )
             if any_reused:
                 row["reused"] = run.reused.changes if run.reused else ""
             rows.append(row)

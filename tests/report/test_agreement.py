@@ -51,11 +51,11 @@ def test_a_perfect_ranking_of_a_few_settings_is_not_certain():
     assert high == pytest.approx(1)
 
 
-def test_the_labels_figures_are_compared_and_mistakes_are_named(ssd):
+def test_the_anchor_metrics_are_compared_and_mistakes_are_named(ssd):
     sweep("full", [0.1, 0.2, 0.3, 0.4, 0.5])
-    ssd("anchors", "-m", "anchors.k=1,2,3,4,5", "anchors.zoom=2,3", "out=judged")
-    assert "judged sweeps anchors.zoom, and the other does not" in ssd("compare", "full", "judged", status=2).err
-    ssd("compare", "full", "judged", "anchors.zoom=2", "out=o")
+    ssd("anchors", "-m", "anchors.k=1,2,3,4,5", "anchors.zoom=2,3", "out=labels")
+    assert "labels sweeps anchors.zoom, and the other does not" in ssd("compare", "full", "labels", status=2).err
+    ssd("compare", "full", "labels", "anchors.zoom=2", "out=o")
     assert [row["figure"] for row in table("o/comparison.csv")] == ["mean_best_iou", "class_best_iou", "recall"]
-    assert "have 4 finished settings in common" in ssd("compare", "full", sweep("few", [0.1] * 4), status=2).err
+    assert "have 4 finished variants in common" in ssd("compare", "full", sweep("few", [0.1] * 4), status=2).err
     assert "needs two sweeps" in ssd("compare", "full", status=2).err

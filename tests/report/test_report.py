@@ -7,7 +7,6 @@ from statistics import fmean
 import pytest
 
 from ssd_lightning.files import write_json
-from ssd_lightning.report.conclusion import conclusion
 from ssd_lightning.report.study import Study
 from ssd_lightning.runs.folder import Run
 from tests.helpers import TINY, metrics, table, weights
@@ -16,7 +15,7 @@ from tests.report.conftest import CLASSES, made_up
 
 def test_the_page_works_offline_sorts_and_keeps_text_as_text(swept, opened):
     page = opened(swept / "report.html")
-    assert page.locator("#conclusion p").first.inner_text().startswith("The best is #1 (anchors.k=")
+    assert page.locator("#conclusion p").first.inner_text().startswith("The best variant is #1 (anchors.k=")
     assert page.locator(".plot").count() == page.locator(".plot .main-svg:first-child").count() > 5
     assert sorted(page.locator("#classes tbody td:first-child").all_inner_texts()) == sorted(CLASSES)
     assert not page.locator("b", has_text="x").filter(has_not_text="#").count()
@@ -59,7 +58,7 @@ def test_promotion_trains_the_backbone_from_the_best_weights(ssd, swept):
     assert sorted((row["# before"], row["before"], row["seeds"]) for row in after) == [
         (row["#"], row["val/voc07_map"], "2") for row in before
     ]
-    assert "their order" in said
+    assert "the order of the variants" in said
     assert not list(Path("o").rglob("wandb"))
     for row in table("o/results.csv"):
         config = Run.read(Path("o") / row["run"]).config
@@ -72,14 +71,16 @@ def test_promotion_trains_the_backbone_from_the_best_weights(ssd, swept):
 
 def test_the_conclusion_names_the_best_its_equals_and_the_cheapest(tmp_path):
     study = Study([made_up(tmp_path, [(1, 0, 0.3, 1), (2, 0, 0.49, 10.5), (3, 0, 0.495, 10), (4, 0, 0.5, 20)])])
-    assert conclusion(study) == [
-        "The best is #1 (anchors.k=4), with val/map 0.500 ± 0.036.",
-        "#2 (anchors.k=3) and #3 (anchors.k=2) cannot be told from #1. The other one is worse by more than the noise.",
-        "The cheapest that is tied with #1 and within 3% of its score is #3 (anchors.k=2), 0.010 behind: "
-        "10.5 ms an image, 2 default boxes and 2 parameters. "
-        "#1 has 20.0 ms an image, 4 default boxes and 4 parameters.",
+    assert study.conclusion.splitlines() == [
+        "The best variant is #1 (anchors.k=4), with val/map 0.500 ± 0.036.",
+        "#2 (anchors.k=3) and #3 (anchors.k=2) are within the noise of #1. "
+        "The other variant is worse by more than the noise.",
+        "The cheapest variant that is tied with #1 and within 3% of its score is #3 (anchors.k=2), "
+        "which scores 0.010 less.",
+        "#3 takes 10.5 ms per image, with 2 default boxes and 2 parameters. "
+        "#1 takes 20.0 ms per image, with 4 default boxes and 4 parameters.",
         "With one seed, the intervals and verdicts include a cautious allowance for seed noise. "
-        "Sweep seed=0,1,2 to measure it, which can separate closer variants.",
+        "Sweep seed=0,1,2 to measure that noise, which can separate closer variants.",
     ]
 
 
@@ -115,7 +116,7 @@ def test_a_merge_shows_what_else_differed(tmp_path):
 def test_variants_scored_on_other_images_get_no_verdict(tmp_path):
     study = Study([made_up(tmp_path / "a", [(1, 0, 0.1, 1)]), made_up(tmp_path / "b", [(2, 0, 0.9, 1)], "other")])
     assert not study.contenders
-    assert "no verdict" in conclusion(study)[1]
+    assert "no verdict" in study.conclusion.splitlines()[1]
 
 
 def test_runs_merge_and_mistakes_are_named(ssd, swept):

@@ -22,8 +22,8 @@ def single_runs(study, variant):
     """Returns each of a variant's runs as a variant of its own, with one seed."""
     scores = variant.scores(study.monitor)
     return [
-        Replicates({0: score}, np.array(evidence["resampled"]), (variant.training, seed))
-        for (seed, score), evidence in zip(scores.items(), variant.evidence, strict=True)
+        Replicates({0: score}, np.array(evaluation["resampled"]), (variant.training, seed))
+        for (seed, score), evaluation in zip(scores.items(), variant.evaluations, strict=True)
     ]
 
 
@@ -69,7 +69,7 @@ def print_false_verdicts(folder):
     for sweep in sorted(folder.iterdir()):
         study = Study([sweep])
         runs = [run for variant in study.scored for run in single_runs(study, variant)]
-        images, scores = study.scored[0].evidence[0]["images"], [run.mean for run in runs]
+        images, scores = study.scored[0].evaluations[0]["images"], [run.mean for run in runs]
         counts = {size: count_worse(combinations(runs, size), images) for size in totals}
         totals = {size: totals[size] + counts[size] for size in totals}
         figures = (f"{value:.3f}" for value in (fmean(scores), math.sqrt(variance(scores)), needed_allowance(runs)))
@@ -81,7 +81,7 @@ def print_true_verdicts(sweep):
     study = Study([sweep])
     print_head("Better", "Worse", "Mean gap", "Called worse")
     for a, b in combinations(study.scored, 2):
-        counts = count_worse(product(single_runs(study, a), single_runs(study, b)), a.evidence[0]["images"])
+        counts = count_worse(product(single_runs(study, a), single_runs(study, b)), a.evaluations[0]["images"])
         print_row(f"`{a.name}`", f"`{b.name}`", f"{a.score - b.score:.3f}", shares(counts))
 
 
@@ -90,7 +90,7 @@ def print_nms_verdicts(folder):
     print_head("nms", "Metric", "Images", "Needed", "False verdicts")
     for sweep in sorted(folder.iterdir()):
         study, counts, needed = Study([sweep]), 0, 0.0
-        images = study.scored[0].evidence[0]["images"]
+        images = study.scored[0].evaluations[0]["images"]
         for a, b in combinations(study.scored, 2):
             pairs = list(zip(single_runs(study, a), single_runs(study, b), strict=True))
             gaps = [one.mean - other.mean for one, other in pairs]

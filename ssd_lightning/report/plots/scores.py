@@ -1,67 +1,65 @@
-"""A sweep's scores and a comparison of sweeps as files, for a paper or a slide."""
+"""Plots a study's scores as `scores.png`, for a paper or a slide."""
 
 import textwrap
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-from ssd_lightning.report.plots.labels import ending
-from ssd_lightning.report.plots.panels import panels
+from matplotlib.axes import Axes
+
+from ssd_lightning.report.plots.plotly_dicts import tick_label
+from ssd_lightning.report.plots.png import panels
 from ssd_lightning.report.study import Study
+from ssd_lightning.report.variant import Variant
 
-_MOST_NAMED = 10  # lines, which is how many colours there are
+_MOST_LEGEND_ENTRIES = 10  # matplotlib has this many colours
 _LEGEND_WIDTH = 64  # characters
 
 
-class Score(NamedTuple):
-    level: str
-    mean: float
-    margin: float | None
-    seeds: Sequence[float]
+def write_scores(study: Study, path: Path) -> None:
+    """Plots the score against the key with the most values, with a line for each combination of the other keys."""
+    if not study.scored:
+        return
+    varied_keys = [key for key in study.keys if len(study.values_of(key)) > 1]
+    x_key = max(reversed(varied_keys), key=lambda key: len(study.values_of(key)), default="")
+    x_values = study.values_of(x_key) if x_key else [""]
 
+    lines: dict[str, dict[int, Variant]] = defaultdict(dict)
+    for variant in study.variants:
+        if variant.score is not None:
+            other_keys = [key for key in varied_keys if key != x_key and variant.swept[key] != ""]
+            name = " ".join(f"{key}={variant.swept[key]}" for key in other_keys)
+            lines[name][x_values.index(variant.swept.get(x_key, ""))] = variant
 
-def plot_scores(lines: Mapping[str, Sequence[Score]], levels: Sequence[str], key: str, figure: str, path: Path) -> None:
-    """`levels` are the values of `key`, and each line is a choice of the other keys."""
-    bars = all(score.margin is not None for scores in lines.values() for score in scores)
-    title = f"{figure}: means, their 95% intervals, and each seed" if bars else figure
+    has_intervals = all(variant.error_bar is not None for variant in study.scored)
+    title = f"{study.monitor}: means, their 95% intervals, and each seed" if has_intervals else study.monitor
     with panels(path, title, size=(9, 4.2)) as [axes]:
-        for number, (name, scores) in enumerate(lines.items()):
-            shift, colour = 0.36 * ((number + 0.5) / len(lines) - 0.5), f"C{number}"
-            scores = sorted(scores, key=lambda score: levels.index(score.level))
-            x = [levels.index(score.level) + shift for score in scores]
-            means, margins = [score.mean for score in scores], [score.margin or 0 for score in scores]
-            axes.plot(
-                x,
-                means,
-                "o-",
-                color=colour,
-                label=textwrap.fill(name, _LEGEND_WIDTH, break_on_hyphens=False),
-                markersize=5,
-                linewidth=1.3,
-            )
-            axes.errorbar(x, means, margins, fmt="none", ecolor=colour, alpha=0.3, elinewidth=3)
-            for place, score in zip(x, scores, strict=True):
-                axes.plot([place] * len(score.seeds), score.seeds, "_", color=colour, markersize=9)
-        ticks = [ending("/".join(level.split("/")[-2:])) for level in levels]
-        crowded = sum(len(tick) + 2 for tick in ticks) > 80
-        axes.set_xticks(range(len(ticks)), ticks, rotation=20 if crowded else 0, ha="right" if crowded else "center")
-        axes.set(xlabel=key, ylabel=figure, xlim=(-0.5, len(levels) - 0.5))
+        for number, (name, line) in enumerate(lines.items()):
+            shift = 0.36 * ((number + 0.5) / len(lines) - 0.5)  # keeps the lines' error bars apart
+            points = {position + shift: line[position] for position in sorted(line)}
+            _draw_line(axes, points, study.monitor, name, colour=f"C{number}")
+        _set_ticks(axes, x_values)
+        axes.set(xlabel=x_key, ylabel=study.monitor, xlim=(-0.5, len(x_values) - 0.5))
         axes.grid(axis="y", color="0.92")
-        if 1 < len(lines) <= _MOST_NAMED:
+        if 1 < len(lines) <= _MOST_LEGEND_ENTRIES:
             axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1), fontsize=9)
 
 
-def write_scores(study: Study, path: Path) -> None:
-    """The key with the most values runs across, and each choice of the others is a line."""
-    if not study.scored:
-        return
-    varied = [key for key in study.keys if len(study.levels(key)) > 1]
-    across, lines = max(reversed(varied), key=lambda key: len(study.levels(key)), default=""), defaultdict(list)
-    for variant in (variant for variant in study.variants if variant.score is not None):
-        name = " ".join(f"{key}={variant.cells[key]}" for key in varied if key != across and variant.cells[key] != "")
-        seeds = list(variant.scores(study.monitor).values())
-        lines[name].append(
-            Score(str(variant.cells.get(across, "")), variant.metrics[study.monitor], variant.bar, seeds)
-        )
-    plot_scores(lines, [*map(str, study.levels(across))] if across else [""], across, study.monitor, path)
+def _draw_line(axes: Axes, points: dict[float, Variant], metric: str, name: str, colour: str) -> None:
+    """Draws each variant's mean, interval and seeds at its x position."""
+    means = [variant.metrics[metric] for variant in points.values()]
+    margins = [variant.error_bar or 0 for variant in points.values()]
+    label = textwrap.fill(name, _LEGEND_WIDTH, break_on_hyphens=False)
+    axes.plot(list(points), means, "o-", color=colour, label=label, markersize=5, linewidth=1.3)
+    axes.errorbar(list(points), means, margins, fmt="none", ecolor=colour, alpha=0.3, elinewidth=3)
+    for x, variant in points.items():
+        scores = list(variant.scores(metric).values())
+        axes.plot([x] * len(scores), scores, "_", color=colour, markersize=9)
+
+
+def _set_ticks(axes: Axes, values: Sequence[Any]) -> None:
+    """Labels the x axis. Of a path, only the last two parts are shown."""
+    labels = [tick_label("/".join(str(value).split("/")[-2:])) for value in values]
+    crowded = sum(len(label) + 2 for label in labels) > 80
+    axes.set_xticks(range(len(labels)), labels, rotation=20 if crowded else 0, ha="right" if crowded else "center")

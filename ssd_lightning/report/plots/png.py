@@ -1,5 +1,6 @@
-"""What the plots share. They use no pyplot, so they leave a program's own figures and backend alone."""
+"""Saves matplotlib plots as PNG files. It does not use pyplot, so a program's own plots and backend are untouched."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,13 +20,13 @@ _STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.
 def panels(
     path: Path, title: str, count: int = 1, size: tuple[float, float] = (7, 4.5), columns: int = 3
 ) -> Iterator[list[Axes]]:
-    """So many panels, each of `size` inches, which are saved when they have been drawn."""
+    """Yields `count` panels to draw on, each of `size` inches, and then saves them as one PNG file."""
     columns = min(columns, count)
-    rows = -(-count // columns)
+    rows = math.ceil(count / columns)
     with rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")
+        warnings.filterwarnings("ignore", "Glyph")  # a class name may have characters that the font lacks
         figure = Figure((max(6, columns * size[0]), rows * size[1] + 0.4), layout="constrained")
         figure.suptitle(title, x=0.01, ha="left", size=12, wrap=True)
-        yield [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+        yield [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
         with replacing(path) as file:
             figure.savefig(file, format="png", dpi=100)
