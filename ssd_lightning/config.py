@@ -2,7 +2,11 @@
 
 import inspect
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator, Mapping
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from ssd_lightning.errors import UserError, describe, suggest
@@ -11,7 +15,7 @@ Config = dict[str, Any]
 
 
 def build(node: Any, key: str, **given: Any) -> Any:
-    """The object that `node` describes. `key` is its place in the config, and `given` are further arguments."""
+    """Returns the object that `node` describes. `key` is its place in the config, and `given` are further arguments."""
     if isinstance(node, list):
         return [build(entry, f"{key}.{number}") for number, entry in enumerate(node)]
     if not isinstance(node, dict):
@@ -34,15 +38,20 @@ def build(node: Any, key: str, **given: Any) -> Any:
 
 
 def target_of(node: Config, key: str) -> Callable[..., Any]:
+    """Imports a node's `_target_`. A module that is not installed may be in the working directory."""
+    target = str(node["_target_"])
+    package = target.partition(".")[0]
     try:
-        return pkgutil.resolve_name(str(node["_target_"]))
+        if package not in sys.modules and not find_spec(package) and PathFinder.find_spec(package, [str(Path.cwd())]):
+            sys.path.append(str(Path.cwd()))
+        return pkgutil.resolve_name(target)
     except (ImportError, AttributeError, ValueError) as error:
-        remedy = "correct it, or put its module on PYTHONPATH"
-        raise UserError(f"{key}._target_={node['_target_']} cannot be imported ({error}): {remedy}.") from None
+        remedy = "correct it, or put its module in the working directory or on PYTHONPATH"
+        raise UserError(f"{key}._target_={target} cannot be imported ({error}): {remedy}.") from None
 
 
 def settings_of(node: Config, key: str) -> list[str] | None:
-    """The keys that a node's target takes, or None for any. Our own keyword-only arguments come from other keys."""
+    """Returns the keys that a node's target takes, or None for any. Our keyword-only arguments are no keys."""
     target = target_of(node, key)
     parameters = inspect.signature(target).parameters.values()
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
@@ -59,7 +68,7 @@ def unknown_key(key: str, known: list[str]) -> UserError:
 
 
 def leaves(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Every value with its dotted key. A list counts as one value, unless it holds dicts."""
+    """Yields every value with its dotted key. A list counts as one value, unless it holds dicts."""
     if isinstance(node, list) and any(isinstance(entry, dict) for entry in node):
         node = dict(enumerate(node))
     if isinstance(node, dict):
@@ -70,7 +79,7 @@ def leaves(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def targets(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    """Every `_target_` that `build` would reach, with the key of its node."""
+    """Yields every `_target_` that `build` would reach, with the key of its node."""
     if isinstance(node, dict) and "_target_" in node:
         yield key, str(node["_target_"])
     for name, value in node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ():
@@ -86,14 +95,14 @@ def merged(base: Config, changes: Mapping[str, Any]) -> Config:
 
 
 def copied(source: Config, into: Config, key: str) -> Config:
-    """`into` with the value that `source` has at a dotted key."""
+    """Returns `into` with the value that `source` has at a dotted key."""
     name, _, rest = key.partition(".")
     nested = rest and isinstance(into.get(name), dict) and isinstance(source[name], dict)
     return into | {name: copied(source[name], into[name], rest) if nested else source[name]}
 
 
 def without(config: Config, *keys: str) -> Config:
-    """A copy that lacks these dotted keys."""
+    """Returns a copy that lacks these dotted keys."""
     result = {name: value for name, value in config.items() if name not in keys}
     for name, _, rest in (key.partition(".") for key in keys):
         if rest and isinstance(result.get(name), dict):
@@ -106,7 +115,7 @@ def ranks(config: Config) -> int:
 
 
 def label(value: Any) -> str:
-    """A value as it is typed on the command line."""
+    """Returns a value as it is typed on the command line."""
     if isinstance(value, list):
         return f"[{','.join(map(label, value))}]"
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -144,12 +144,10 @@ def snapshot(folder):
 
 def composed(*overrides):
     """The resolved config of `ssd train` with these overrides."""
-    from argparse import Namespace
+    from ssd_lightning.composition.composer import Composer
 
-    from ssd_lightning.cli.composer import Composer
-
-    composer = Composer("train", Namespace(overrides=overrides, multirun=False, config_dir=None, config_name=None))
-    return composer.compose(composer.master.hydra.overrides.task)
+    composer = Composer("train", overrides)
+    return composer.compose(composer.typed)
 
 
 @contextmanager

@@ -2,15 +2,28 @@
 
 import argparse
 import importlib
+import pkgutil
+import shlex
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from ssd_lightning.cli.help import COMMANDS, GENERAL
-from ssd_lightning.cli.startup import importing
 from ssd_lightning.errors import UserError, suggest
+from ssd_lightning.process import importing, start_forkserver
 
-_PLAIN = ("cache", "report", "compare", "predict", "export")  # these compose no config
+# The commands that compose a config and make run folders, by their module and class in `commands/`.
+_JOB_COMMANDS = {
+    "train": "train:Train",
+    "promote": "promote:Promote",
+    "eval": "evaluate:Eval",
+    "data": "data:CheckData",
+    "anchors": "anchors:EvaluateAnchors",
+    "explain": "explain:Explain",
+    "lr": "lr:FindRate",
+}
 
 
 def main() -> None:
@@ -19,25 +32,19 @@ def main() -> None:
 
 
 def run(arguments: Sequence[str]) -> int:
-    """Gives the exit status: 0, 1 if a run did not finish, 2 for a user's mistake, 130 when interrupted."""
-    command = arguments[0] if arguments else "--help"
-    if {"-h", "--help"} & {command, *arguments}:
-        print(COMMANDS.get(command, GENERAL), end="")
+    """Returns the exit status: 0, 1 if a run did not finish, 2 for a user's mistake, 130 when interrupted."""
+    name = arguments[0] if arguments else "--help"
+    if {"-h", "--help"} & {name, *arguments}:
+        print(COMMANDS.get(name, GENERAL), end="")
         return 0
     try:
-        if command not in COMMANDS:
-            raise UserError(f"{command} is not a command: {suggest(command, COMMANDS)}")
-        if command in _PLAIN:
-            return importlib.import_module(f"ssd_lightning.cli.{command}").run(arguments[1:])
-        options = _parser(command).parse_intermixed_args(arguments[1:])
-        from ssd_lightning.cli.session import Session
-
-        if command == "promote":
-            with importing():
-                from ssd_lightning.cli.promote import promotion
-
-            return Session(arguments, options, promotion(options)).run()
-        return Session(arguments, options).run()
+        if name not in COMMANDS:
+            raise UserError(f"{name} is not a command: {suggest(name, COMMANDS)}")
+        if name in _JOB_COMMANDS:
+            return _run_jobs(name, arguments[1:])
+        with importing():
+            module = importlib.import_module(f"ssd_lightning.commands.{name}")
+        return module.run(arguments[1:])
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
@@ -45,11 +52,55 @@ def run(arguments: Sequence[str]) -> int:
         return 130
 
 
-def _parser(command: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(f"ssd {command}", usage=f"ssd {command} [-m] [KEY=VALUE ...]", add_help=False)
+def _run_jobs(name: str, arguments: Sequence[str]) -> int:
+    from ssd_lightning.composition.composer import Composer
+
+    options = _parser(name).parse_intermixed_args(arguments)
+    command = None
+    if name == "promote":
+        command, options.overrides = _command_class(name).from_arguments(options.overrides)
+        options.multirun = True
+    base = "eval" if name == "eval" else "train"
+    composer = Composer(base, options.overrides, options.multirun, options.config_dir, options.config_name)
+    if options.cfg:
+        print(composer.as_yaml(options.cfg), end="")
+        return 0
+    if composer.multirun and name in ("data", "explain", "lr"):
+        raise UserError(f"ssd {name} does not sweep: remove -m, and give each key one value.")
+    launcher = composer.setting("hydra.launcher._target_")
+    if composer.multirun and name != "anchors" and launcher.endswith("LocalExecutor"):
+        start_forkserver()  # now, so that it imports its libraries while we import ours
+    with importing():
+        from ssd_lightning.api import run_command
+        from ssd_lightning.hardware import keep_freed_memory
+
+        command = command or _command_class(name)()
+    keep_freed_memory(unlimited=True)
+    try:
+        return 0 if run_command(command, composer) else 1
+    except (KeyboardInterrupt, SystemExit):  # Lightning turns the first into the second
+        if composer.out.exists():
+            _say_how_to_resume([name, *arguments], composer.out, on_cluster="Slurm" in launcher)
+        return 130
+
+
+def _command_class(name: str) -> Any:
+    return pkgutil.resolve_name(f"ssd_lightning.commands.{_JOB_COMMANDS[name]}")
+
+
+def _say_how_to_resume(arguments: Sequence[str], out: Path, on_cluster: bool) -> None:
+    command = shlex.join(
+        ["ssd", *(text for text in arguments if not text.lstrip("+").startswith("out=")), f"out={out}"]
+    )
+    how = "The cluster's jobs go on. To follow them again" if on_cluster else "To resume from the last finished epoch"
+    print(f"Stopped. {how}: {command}", file=sys.stderr)
+
+
+def _parser(name: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(f"ssd {name}", usage=f"ssd {name} [-m] [KEY=VALUE ...]", add_help=False)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("-m", "--multirun", action="store_true")
     parser.add_argument("-c", "--cfg", choices=["job", "hydra", "all"])
-    parser.add_argument("-cd", "--config-dir", "-cp", "--config-path")
+    parser.add_argument("-cd", "--config-dir", "-cp", "--config-path", type=Path)
     parser.add_argument("-cn", "--config-name")
     return parser

@@ -1,27 +1,47 @@
-"""`ssd anchors`"""
+"""`ssd anchors` measures how well default boxes cover the labelled objects, and fits better ones."""
 
+import json
 from collections.abc import Collection
+from dataclasses import asdict
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
+import yaml
 from rich.console import RenderableType
 
 from ssd_lightning.analysis.coverage import evaluate_anchors
+from ssd_lightning.analysis.fit import fit
+from ssd_lightning.analysis.labels import training_objects
 from ssd_lightning.commands.labels import labels_only
 from ssd_lightning.config import Config, build
+from ssd_lightning.data import Catalog
 from ssd_lightning.errors import UserError, listing
+from ssd_lightning.files import write_text
 from ssd_lightning.model import Anchors, DefaultBoxes
 from ssd_lightning.report.terminal import plain_table
-from ssd_lightning.runs.folder import Run, read_csv
+from ssd_lightning.runs.folder import Group, Metrics, Run, read_csv, write_csv
 from ssd_lightning.settings import Count, Whole, checked
+from ssd_lightning.structures import Targets
 from ssd_lightning.sweep.command import Command
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.jobs import Job
-from ssd_lightning.work.anchors import forget_labels, judge_group, labels_of
+from ssd_lightning.training import Matcher
 
-_TITLES = {
-    **{"objects": "objects", "mean_best_iou": "best IoU", "recall": "recall"},
-    **{"positives_per_object": "positives", "forced_only": "forced only", "unmatched": "unmatched"},
+_COLUMN_TITLES = {
+    "objects": "objects",
+    "mean_best_iou": "best IoU",
+    "recall": "recall",
+    "positives_per_object": "positives",
+    "forced_only": "forced only",
+    "unmatched": "unmatched",
 }
+
+
+class _Labels(NamedTuple):
+    catalog: Catalog
+    train: Targets
+    val: Targets
 
 
 @checked
@@ -31,20 +51,20 @@ def _options(fit: bool = False, budget: Count | None = None, augmented: bool = F
     return {"fit": fit, "budget": budget, "augmented": augmented} | ({"seed": seed} if augmented else {})
 
 
-class Judge(Command):
-    work = staticmethod(judge_group)
+class EvaluateAnchors(Command):
+    required_keys = ("data", "anchors", "matcher")
+    optional_keys = ("fit", "budget", "augmented", "augment", "seed")
     light = True
-
-    def __init__(self) -> None:
-        super().__init__()
-        forget_labels()
 
     def complete(self, config: Config, typed: Collection[str]) -> Config:
         options = _options(**{key: config[key] for key in ("fit", "budget", "augmented", "seed") if key in config})
-        if not options["augmented"] and (idle := [key for key in typed if key.split(".")[0] in ("augment", "seed")]):
-            raise UserError(f"{idle[0]} has no effect on the labels as they are: add augmented=true.")
-        parts = {key: config[key] for key in ("anchors", "matcher", *["augment"] * options["augmented"])}
-        return labels_only(config) | parts | options | {"monitor": "fitted/" * options["fit"] + "mean_best_iou"}
+        sections = {"anchors": config["anchors"], "matcher": config["matcher"]}
+        if options["augmented"]:
+            sections["augment"] = config["augment"]
+        elif unread := [key for key in typed if key.split(".")[0] in ("augment", "seed")]:
+            raise UserError(f"{unread[0]} has no effect on the labels as they are: add augmented=true.")
+        monitor = "fitted/mean_best_iou" if options["fit"] else "mean_best_iou"
+        return labels_only(config) | sections | options | {"monitor": monitor}
 
     def check_settings(self, job: Job, machine: Machine) -> None:
         DefaultBoxes(build(job.config["anchors"], "anchors"))
@@ -53,30 +73,92 @@ class Judge(Command):
 
     def check_files(self, job: Job) -> str:
         config = job.config
-        first, matcher = labels_of(config).train.only(torch.tensor([0])), build(config["matcher"], "matcher")
-        if self._once(lambda: evaluate_anchors(Anchors(), first, 0.5, matcher).matches is None, config["matcher"]):
-            self.notes[f"{type(matcher).__name__} needs predictions, so it gets the geometric figures only."] = None
-        return self._once(lambda: self._read(labels_of(job.config).catalog, "train", "val"), job.config["data"])
+        labels, matcher = self._labels(config), build(config["matcher"], "matcher")
+        first_object = labels.train.only(torch.tensor([0]))
+        if self._once(
+            lambda: evaluate_anchors(Anchors(), first_object, 0.5, matcher).matches is None, config["matcher"]
+        ):
+            self.notes[f"{type(matcher).__name__} needs predictions, so it gets the geometric metrics only."] = None
+        return self._once(lambda: self._read(labels.catalog, "train", "val"), config["data"])
+
+    def work(self, group: Group) -> None:
+        [run] = group.runs
+        config = run.config
+        labels = self._labels(config)
+        anchor_sets = {"given": build(config["anchors"], "anchors")}
+        if config["fit"]:
+            anchor_sets["fitted"] = fit(anchor_sets["given"], labels.train.boxes, config["budget"])
+            node = json.loads(json.dumps({"_target_": "ssd_lightning.model.Anchors"} | asdict(anchor_sets["fitted"])))
+            write_text(run.folder / "anchors.yaml", yaml.safe_dump(node, sort_keys=False, default_flow_style=None))
+        metrics = _write_tables(anchor_sets, build(config["matcher"], "matcher"), labels, run.folder)
+        if group.folder == run.folder:  # a sweep has its report
+            from ssd_lightning.report.plots.shapes import plot_shapes
+
+            plot_shapes(labels.train.boxes, list(anchor_sets.values()), run.folder / "shapes.png")
+        run.finish(metrics)
 
     def shown(self, run: Run) -> list[RenderableType]:
-        figures, fitted = run.metrics, run.config["fit"]
-        groups, shapes = (read_csv(run.folder / f"{name}.csv") for name in ("breakdown", "shapes"))
-        columns = {"given": ""} | ({"fitted": "fitted/"} if fitted else {})
-        names = [name for name in figures if not name.startswith("fitted/")]
-        totals = [{"": name} | {title: figures[start + name] for title, start in columns.items()} for name in names]
+        metrics, fitted = run.metrics, run.config["fit"]
+        breakdown, shapes = (
+            [row for row in read_csv(run.folder / name) if row["anchors"] == "given"]
+            for name in ("breakdown.csv", "shapes.csv")
+        )
         rows = [
-            {"": f"{row['by']} {row['group']}"} | {title: row[name] for name, title in _TITLES.items() if name in row}
-            for row in groups
-            if row["anchors"] == "given"
+            {"": f"{row['by']} {row['group']}"}
+            | {title: row[name] for name, title in _COLUMN_TITLES.items() if name in row}
+            for row in breakdown
         ]
-        said: list[RenderableType] = [plain_table(rows), "", plain_table(totals), ""]
-        if idle := [row for row in shapes if row["anchors"] == "given" and row.get("positives") == 0]:
-            live = {row["grid"] for row in shapes if row["anchors"] == "given" and row["positives"]}
-            words = (f"shape {row['shape']} of " * (row["grid"] in live) + f"grid {row['grid']}" for row in idle)
-            said.append(f"Never matched: {listing(dict.fromkeys(words), 12)}.")
-        said.append(f"Shapes: {run.folder / 'shapes.png'}")
+        totals = [
+            {"": name, "given": value} | ({"fitted": metrics[f"fitted/{name}"]} if fitted else {})
+            for name, value in metrics.items()
+            if not name.startswith("fitted/")
+        ]
+        lines: list[RenderableType] = [plain_table(rows), "", plain_table(totals), ""]
+        if unused := [row for row in shapes if row.get("positives") == 0]:
+            used_grids = {row["grid"] for row in shapes if row["positives"]}
+            names = (
+                f"shape {row['shape']} of grid {row['grid']}" if row["grid"] in used_grids else f"grid {row['grid']}"
+                for row in unused
+            )
+            lines.append(f"Never matched: {listing(dict.fromkeys(names), 12)}.")
+        lines.append(f"Shapes: {run.folder / 'shapes.png'}")
         if fitted:
-            said.append(
+            lines.append(
                 f"A better fit may score worse, so train both: -m anchors=default,{run.folder / 'anchors.yaml'}"
             )
-        return said
+        return lines
+
+    def _labels(self, config: Config) -> _Labels:
+        settings = config["data"], config.get("augment"), config.get("seed", 0)
+        return self._once(lambda: _read_labels(*settings), "labels", settings)
+
+
+def _read_labels(data: Config, augment: Config | None, seed: int) -> _Labels:
+    catalog = build(data, "data", need_images=False)
+    train, val = (training_objects(catalog.split(split)) for split in ("train", "val"))
+    if augment:
+        from ssd_lightning.analysis.augmented import augmented_objects
+
+        train = augmented_objects(catalog.split("train"), list(catalog.categories), build(augment, "augment"), seed)
+    if not len(train.labels):
+        raise UserError(f"The training split of {catalog.root} has no objects to match anchors with: label some.")
+    return _Labels(catalog, train, val)
+
+
+def _write_tables(anchor_sets: dict[str, Anchors], matcher: Matcher, labels: _Labels, folder: Path) -> Metrics:
+    """Writes the coverage by class and size, and by shape of default box. Returns the overall metrics."""
+    threshold = getattr(matcher, "threshold", 0.5)
+    metrics: Metrics = {}
+    breakdown, shapes = [], []
+    for name, anchors in anchor_sets.items():
+        prefix = "fitted/" if name == "fitted" else ""
+        coverage = evaluate_anchors(anchors, labels.train, threshold, matcher)
+        metrics |= {prefix + key: value for key, value in coverage.metrics().items()}
+        if len(labels.val.labels):
+            held_out = evaluate_anchors(anchors, labels.val, threshold).metrics()
+            metrics |= {f"{prefix}val/{key}": held_out[key] for key in ("mean_best_iou", "recall")}
+        breakdown += [{"anchors": name} | row for row in coverage.breakdown(list(labels.catalog.categories))]
+        shapes += [{"anchors": name} | row for row in coverage.shapes()]
+    write_csv(folder / "breakdown.csv", breakdown)
+    write_csv(folder / "shapes.csv", shapes)
+    return metrics

@@ -1,4 +1,4 @@
-"""`ssd data`"""
+"""`ssd data` checks a data set, and writes its counts, its problems and a page that shows it."""
 
 from collections.abc import Collection
 
@@ -6,29 +6,38 @@ from rich.console import RenderableType
 
 from ssd_lightning.commands.labels import labels_only, require_objects
 from ssd_lightning.config import Config, build
-from ssd_lightning.files import digest
-from ssd_lightning.runs.folder import Run
+from ssd_lightning.files import digest, write_text
+from ssd_lightning.report.data_page import render_data_page
+from ssd_lightning.runs.folder import Group, Run, write_csv
 from ssd_lightning.sweep.command import Command
-from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.jobs import Job
-from ssd_lightning.work.survey import survey
 
 
-class Survey(Command):
-    work = staticmethod(survey)
+class CheckData(Command):
+    required_keys, optional_keys = ("data",), ()
     light = True
 
     def complete(self, config: Config, typed: Collection[str]) -> Config:
         return labels_only(config)
-
-    def check_settings(self, job: Job, machine: Machine) -> None:
-        """The data's are checked as it is read."""
 
     def check_files(self, job: Job) -> str:
         catalog = build(job.config["data"], "data")
         fingerprint = self._read(catalog, *catalog.used())
         require_objects(catalog)
         return digest(fingerprint, list(self.notes))
+
+    def work(self, group: Group) -> None:
+        [run] = group.runs
+        catalog = build(run.config["data"], "data")
+        splits, notes = catalog.used(), catalog.notes()
+        problems = catalog.problems.found
+        cases = [{"problem": what, "where": where} for what, found in problems.items() for where in found.values()]
+        write_csv(run.folder / "problems.csv", cases, ("problem", "where"))
+        write_text(run.folder / "data.html", render_data_page(catalog, notes))
+        metrics = {"images": len(catalog.whole), "boxes": len(catalog.whole.boxes), "classes": len(catalog.categories)}
+        for name, records in splits.items():
+            metrics |= {f"{name}/images": len(records), f"{name}/boxes": len(records.boxes)}
+        run.finish(metrics | {"problems": len(cases)})
 
     def shown(self, run: Run) -> list[RenderableType]:
         return [*super().shown(run), f"Page: {run.folder / 'data.html'}"]

@@ -30,7 +30,6 @@ from ssd_lightning.training.callbacks.progress import ProgressFile
 from ssd_lightning.training.evaluator import Evaluator
 from ssd_lightning.training.latency import WaitForTiming
 from ssd_lightning.training.trainer_config import fitted_to_splits
-from ssd_lightning.work.finish import finish
 
 
 def evaluate_group(
@@ -119,10 +118,12 @@ def _score_saved(run: Run) -> None:
 
 def _finish(run: Run, figures: Metrics, more: Metrics) -> None:
     split = run.config["split"]
-    finish(run, {f"{split}/{name}": value for name, value in figures.items()} | more)
+    run.finish({f"{split}/{name}": value for name, value in figures.items()} | more)
 
 
 class Eval(DetectorCommand):
+    required_keys = ("checkpoint", "detections", "split", "trust", "data", "trainer")
+    optional_keys = ("nms",)
     work = staticmethod(evaluate_group)
 
     def complete(self, config: Config, typed: Collection[str]) -> Config:

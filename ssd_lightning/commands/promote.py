@@ -1,9 +1,12 @@
-"""`ssd promote`: a sweep of trainings that start from another sweep's best checkpoints."""
+"""`ssd promote` fine-tunes a sweep's best checkpoints, as a sweep of its own."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 
+from ssd_lightning.commands.arguments import split_folders
 from ssd_lightning.commands.train import Train
+from ssd_lightning.composition.overrides import quoted
 from ssd_lightning.config import Config, merged, without
 from ssd_lightning.errors import UserError
 from ssd_lightning.report.study import Study
@@ -11,7 +14,7 @@ from ssd_lightning.settings import Count, checked
 from ssd_lightning.sweep.jobs import Job
 
 # Gentle, because the head is trained already; on images, because the backbone is.
-SETTINGS = (
+_DEFAULTS = (
     *("backbone.frozen=false", "optimizer.lr=0.0003", "optimizer.backbone_rate=0.01"),
     *("augment=ssd", "augment.geometry.zoom_out.limit=1.5", "trainer.max_epochs=5", "data.fraction=1.0"),
 )
@@ -25,7 +28,7 @@ class Promote(Train):
     """Every seed of the `top` variants is trained on. Variants that differ only in `nms` count once."""
 
     @checked
-    def __init__(self, sweep: Path, top: Count = 3) -> None:
+    def __init__(self, sweep: Path, top: Count) -> None:
         super().__init__()
         study = Study([sweep])
         if study.on_test:
@@ -36,14 +39,27 @@ class Promote(Train):
         if not self.parents or not all(map(Path.exists, map(Path, self.parents))):
             raise UserError(f"{sweep} has no finished trainings with their checkpoints: name a sweep of ssd train.")
 
-    def settings(self, typed: Sequence[str]) -> list[str]:
-        """Those of the whole sweep, but for its checkpoints."""
-        if settled := {text.lstrip("+").partition("=")[0] for text in typed} & set(_SETTLED):
+    @classmethod
+    def from_arguments(cls, arguments: Sequence[str]) -> tuple["Promote", list[str]]:
+        """Returns the command, and the overrides of the sweep over `checkpoint` that it stands for."""
+        folders, typed = split_folders("promote", arguments)
+        if len(folders) > 1:
+            raise UserError(f"ssd promote takes one sweep, and {folders[1]} is a second: write settings as KEY=VALUE.")
+        values: dict[str, Any] = dict(text.lstrip("+").partition("=")[::2] for text in typed)
+        if settled := set(values) & set(_SETTLED):
             raise UserError(f"{min(settled)} is settled by the sweep that is promoted: change it in that sweep.")
-        given = [text.lstrip("+").lower() for text in typed]
-        unread = ["backbone"] * ("backbone.frozen=true" in given)
-        unread += ["augment"] * any(text.startswith("augment=") for text in given)
-        return [*(text for text in SETTINGS if not any(word in text for word in unread)), *typed]
+        command = cls(folders[0], values.get("top", 3))
+        defaults = list(_DEFAULTS)
+        if values.get("backbone.frozen", "").lower() == "true":
+            defaults = [text for text in defaults if "backbone" not in text]
+        if "augment" in values:
+            defaults = [text for text in defaults if not text.startswith("augment")]
+        checkpoints = ",".join(map(quoted, command.parents))
+        return command, [
+            *defaults,
+            *(text for text in typed if not text.startswith("top=")),
+            f"checkpoint={checkpoints}",
+        ]
 
     def complete(self, config: Config, typed: Collection[str]) -> Config:
         parent = self.parents[config["checkpoint"]][1].config

@@ -5,20 +5,23 @@ import csv
 import io
 import json
 import os
+import secrets
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from functools import cache, lru_cache
+from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
 import yaml
+from pydantic import TypeAdapter
 
 from ssd_lightning.config import Config, label, without
 from ssd_lightning.errors import UserError
 from ssd_lightning.files import digest, read_json, write_json, write_text
-from ssd_lightning.runs.provenance import Provenance
+from ssd_lightning.runs.provenance import Provenance, environment
 from ssd_lightning.runs.source import PACKAGE
 
 FORMAT = 2
@@ -82,7 +85,7 @@ class Run:
                 raise UserError(f"{found}: upgrade ssd_lightning.")
             if content["format"] == 1:
                 content["provenance"] = _provenance_in_format_1(folder)
-            return _run_validator().validate_python(content | {"folder": folder})
+            return _RUN_VALIDATOR.validate_python(content | {"folder": folder})
         except (OSError, ValueError, TypeError, KeyError, RecursionError):
             raise damaged_file(path) from None
 
@@ -99,6 +102,12 @@ class Run:
     def end(self, status: Status, error: str = "") -> None:
         self.status, self.error = status, error
         self.save()
+
+    def finish(self, metrics: Metrics) -> None:
+        """Writes its results. The status comes last, so that a run that says it is finished has all its files."""
+        self.write_metrics(metrics)
+        self.write_environment(environment(self.config["trainer"]["accelerator"]))
+        self.end("finished")
 
     @property
     def name(self) -> str:
@@ -209,25 +218,26 @@ class Group:
         return self.folder / "progress.json"
 
 
+def new_out() -> Path:
+    """Returns a new dated folder, for a command that was given no `out`."""
+    return Path("outputs", f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}")
+
+
 def damaged_file(path: Path) -> UserError:
     """Returns the error for one of a run's files that cannot be read."""
     state = "is damaged" if path.exists() else "is missing"
     return UserError(f"{path} {state}: restore it, or remove that run's folder and run its command again.")
 
 
-@cache
-def _run_validator() -> Any:
-    from pydantic import TypeAdapter  # slow to import, and a misspelt key is refused before any run is read
-
-    return TypeAdapter(Run)
+_RUN_VALIDATOR = TypeAdapter(Run)
 
 
 def _provenance_in_format_1(folder: Path) -> Provenance:
     """Format 1 kept one digest of the package's whole source, and a training's data fingerprint, once it started."""
     if not (path := folder / "environment.json").exists():
         return Provenance()
-    environment = read_json(path)
-    return Provenance(data=environment.get("data", ""), code={PACKAGE: environment["source"]})
+    recorded = read_json(path)
+    return Provenance(data=recorded.get("data", ""), code={PACKAGE: recorded["source"]})
 
 
 @lru_cache(maxsize=8192)

@@ -20,17 +20,9 @@ PACKAGE = "ssd_lightning"
 _ROOT = Path(__file__).parents[1]
 # These modules and packages only show, log or file away what the others compute.
 _NO_EFFECT = (
-    *(
-        "cli",
-        "sweep",
-        "report",
-        "errors",
-        "files",
-        "limits",
-        "training.callbacks.progress",
-    ),
-    *("training.callbacks.tracking", "runs.redaction"),
-    *("runs.folder", "runs.loggers", "runs.wandb_logger", "runs.provenance", "runs.source"),
+    *("cli", "api", "composition", "sweep", "report", "commands.arguments", "errors", "files", "limits", "process"),
+    *("training.callbacks.progress", "training.callbacks.tracking"),
+    *("runs.folder", "runs.loggers", "runs.wandb_logger", "runs.redaction", "runs.provenance", "runs.source"),
 )
 # Read at import, so that they are the code that is running even if the files change later.
 _OUR_FILES = {path: path.read_bytes() for path in sorted(_ROOT.rglob("*.py*")) if path.suffix in (".py", ".pyi")}

@@ -16,7 +16,7 @@ from ssd_lightning.report.terminal import metrics_table
 from ssd_lightning.runs.folder import Run
 from ssd_lightning.runs.provenance import NO_EFFECT, Provenance
 from ssd_lightning.sweep.devices import Machine
-from ssd_lightning.sweep.jobs import Job
+from ssd_lightning.sweep.jobs import TRAINING_KEYS, Job
 
 T = TypeVar("T")
 
@@ -25,11 +25,14 @@ class Command(ABC):
     """Checks jobs, and names the work that does them.
 
     Attributes:
-        work: What a worker does with one of its groups.
+        required_keys, optional_keys: The top-level keys of its config.
+        work: What a worker does with one of its groups. Unless the command is `light`, it is a module's function.
         light: Its work is done in the command's own process.
         notes: What the user should know about the data.
     """
 
+    optional_keys: ClassVar[tuple[str, ...]] = ("cuda_graphs",)
+    required_keys: ClassVar[tuple[str, ...]] = tuple(key for key in TRAINING_KEYS if key != "cuda_graphs")
     work: ClassVar[Callable[..., None]]
     light: ClassVar[bool] = False
 
@@ -39,20 +42,21 @@ class Command(ABC):
 
     @abstractmethod
     def complete(self, config: Config, typed: Collection[str]) -> Config:
-        """The whole config, from what Hydra composed. `typed` are the keys and groups that were given a value."""
+        """Returns the whole config, from what Hydra composed. `typed` are the keys and groups that the user set."""
 
-    @abstractmethod
-    def check_settings(self, job: Job, machine: Machine) -> None:
-        """The quick checks. What the config leaves to the hardware is settled in it."""
+    def check_settings(self, job: Job, machine: Machine) -> None:  # noqa: B027
+        """Makes the quick checks, and fills in what the config leaves to the hardware."""
 
     @abstractmethod
     def check_files(self, job: Job) -> str:
-        """The slow checks, which read data and weights. Returns a fingerprint of the data's content."""
+        """Makes the slow checks, which read data and weights. Returns a fingerprint of the data's content."""
 
     def check(self, jobs: list[Job], machine: Machine) -> None:
         for job in jobs:
             if idle := set(NO_EFFECT) & set(job.swept):
                 raise UserError(f"{min(idle)} never changes a result, so it cannot be swept: give it one value.")
+            if local := [name for _, name in targets(job.config) if name.startswith("__main__.")]:
+                raise UserError(f"Workers cannot import {local[0]} from a script or notebook: move it to its own file.")
             for key in ("root", "images", "annotations"):
                 if isinstance(path := job.config["data"].get(key), str | int | float):
                     job.config["data"][key] = absolute(path)
@@ -62,7 +66,7 @@ class Command(ABC):
             job.identity = job.provenance.identity(job.config)
 
     def shown(self, run: Run) -> list[RenderableType]:
-        """A single run's results, for the terminal."""
+        """Returns what to print of a single run's results."""
         return [metrics_table(run)]
 
     def _provenance(self, config: Config, data: str) -> Provenance:
@@ -70,7 +74,7 @@ class Command(ABC):
         return self._once(lambda: Provenance.of(config, data, self.work.__module__), *key)
 
     def _once(self, make: Callable[[], T], *key: Any) -> T:
-        """Most jobs of a sweep have the same data, backbone and trainer."""
+        """Returns `make()`, called once for each key. Most jobs of a sweep have the same data, backbone and trainer."""
         name = json.dumps(key)
         if name not in self._done:
             self._done[name] = make()

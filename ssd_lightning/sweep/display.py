@@ -1,5 +1,6 @@
 """One live display for a command, read from the run folders."""
 
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -20,6 +21,12 @@ from ssd_lightning.report.table import format_number
 from ssd_lightning.runs.folder import Run
 
 Progress = dict[str, Any]
+
+
+def console() -> Console:
+    """Returns the console that commands print to. A file or a pipe gets lines that are long enough for any table."""
+    width = None if sys.stdout.isatty() else 200
+    return Console(width=width, markup=False, highlight=False, soft_wrap=True, emoji=False)
 
 
 @contextmanager

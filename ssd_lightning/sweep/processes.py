@@ -4,13 +4,15 @@ import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 
+from ssd_lightning.process import start_forkserver
 from ssd_lightning.runs.folder import Group
 from ssd_lightning.sweep.devices import available_cores
 from ssd_lightning.sweep.worker import RELEASED, Failure, Work, local_rank
@@ -42,13 +44,15 @@ class GroupProcesses:
 
             environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port()), "NODE_RANK": "0"}
             environment.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+        start_forkserver()
         context = multiprocessing.get_context("forkserver")
         for rank in range(ranks):
             # With LOCAL_RANK set, Lightning takes the ranks as started, and does not run the command line again.
             own = environment | {"LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
             report, sender = context.Pipe(duplex=False)
             process = context.Process(target=local_rank, args=(work, group.folder, own, threads, sender))
-            process.start()
+            with _main_module_hidden():
+                process.start()
             sender.close()
             self._processes.append(process)
             self._reports.append(report)
@@ -93,3 +97,13 @@ class GroupProcesses:
             process.kill()
         for process in self._processes:
             process.join()
+
+
+@contextmanager
+def _main_module_hidden() -> Iterator[None]:
+    """Keeps `multiprocessing` from running the user's script again in a worker, which would start the sweep again."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main

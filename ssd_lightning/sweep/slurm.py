@@ -20,6 +20,7 @@ from submitit.core.utils import FailedJobError
 from ssd_lightning.config import Config
 from ssd_lightning.errors import UserError
 from ssd_lightning.files import read_json, write_json, write_text
+from ssd_lightning.hardware import keep_freed_memory
 from ssd_lightning.report.page import write_report
 from ssd_lightning.report.study import Study
 from ssd_lightning.runs.folder import Group
@@ -134,6 +135,7 @@ class _Task(submitit.helpers.Checkpointable):
                         run.end("pending")
         from pytorch_lightning.plugins.environments import SLURMEnvironment
 
+        keep_freed_memory(unlimited=True)
         failure = attempt(partial(_on_this_node, work), folder, cluster=SLURMEnvironment(auto_requeue=False))
         if failure:
             while preempted.wait(1):

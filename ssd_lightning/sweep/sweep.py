@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
-from rich.console import Console
 
 from ssd_lightning.config import Config, build, ranks
 from ssd_lightning.errors import UserError, describe
@@ -17,7 +16,7 @@ from ssd_lightning.runs.folder import Group, Run
 from ssd_lightning.runs.loggers import sync_command
 from ssd_lightning.runs.sweep_folder import SweepFolder
 from ssd_lightning.sweep.command import Command
-from ssd_lightning.sweep.display import display
+from ssd_lightning.sweep.display import console, display
 from ssd_lightning.sweep.enrolment import Enrolment
 from ssd_lightning.sweep.executor import Executor
 from ssd_lightning.sweep.jobs import Job, require_read
@@ -29,92 +28,46 @@ from ssd_lightning.sweep.worker import attempt
 
 
 class Sweep(ExitStack):
-    """As a context, it holds the lock on `out` from its first write on.
+    """Checks, plans, runs and reports on a command's jobs. As a context, it holds the lock on `out`.
 
     Attributes:
         single: There is one job, without `-m`, and `out` is its run's folder.
         reuse: Whether runs from before a change of the code or the data may serve its jobs. See `Enrolment`.
+        dry_run: It prints the plan, and writes nothing.
         runs: The runs of all its jobs so far, by the job's identity, in launch order.
     """
 
     def __init__(
-        self, command: Command, executor: Executor, out: Path, single: bool, console: Console, reuse: bool | None = None
+        self, command: Command, executor: Executor, out: Path, single: bool, reuse: bool | None, dry_run: bool
     ) -> None:
         super().__init__()
-        self.command, self.executor, self.out, self.single, self.console = command, executor, out, single, console
-        self.reuse = reuse
+        self.command, self.executor, self.out = command, executor, out
+        self.single, self.reuse, self.dry_run = single, reuse, dry_run
+        self.console = console()
         self.runs: dict[str, Run] = {}
         self._other_runs: list[Run] = []
         self._logger: Config | None = None
-        self._locked = False
 
-    def check(self, jobs: list[Job]) -> None:
-        """Raises at the first mistake in any job, and writes nothing."""
-        known = len(self.command.notes)
-        if not self.runs:
-            require_read(jobs)
-        self.command.check(jobs, self.executor.machine)
-        for note in list(self.command.notes)[known:]:
-            self.console.print(note)
-
-    def enrol(self, jobs: Sequence[Job]) -> None:
-        """Gives checked jobs their run folders, or finds the ones that they have."""
-        if not (jobs := [job for job in jobs if job.identity not in self.runs]):
-            return
-        self._lock()
-        enrolment = self._match(jobs)
-        if self.single:
-            enrolment.save()
-        else:
-            with writing(self.out):
-                set_aside_foreign_table(self.out)
-                enrolment.save()
-        self.runs |= enrolment.runs
-        self._logger = jobs[0].config.get("logger")
-
-    def describe(self, jobs: Sequence[Job]) -> None:
-        """Prints the plan for checked jobs."""
-        runs = list(self._match(jobs).runs.values())
-        groups = self._plan(jobs, runs, [run for run in runs if not run.done])
-        configs = {job.identity: job.config for job in jobs}
-        self.console.print(_summary(jobs, groups))
-        for number, group in enumerate(groups, start=1):
-            config = configs.get(group.runs[0].identity) or group.runs[0].config
-            trainer, at_once = config["trainer"], self.executor.at_once(config)
-            devices = f"{ranks(config)} x {trainer['accelerator']} at {trainer['precision']}"
-            self.console.print(f"Group {number}, on {devices}; {at_once} such at once:")
-            for runs in group.trainings:
-                self.console.print("  " + "; ".join(run.name for run in runs))
-
-    def run(self, jobs: Sequence[Job], here: bool = False) -> list[Run]:
-        """Does what is left of enrolled jobs. `here` keeps work on one device in this process."""
-        runs = list({job.identity: self.runs[job.identity] for job in jobs}.values())
-        groups = self._plan(jobs, runs, [run for run in runs if run.status == "pending"])
-        for group in groups:
-            if not (job := queued_job(group.folder)):
-                group.save()
-            elif not self.executor.machine.remote:
-                raise UserError(f"SLURM job {job} is working in out={self.out}: wait for it, or scancel it.")
-        if not (here or self.command.light) or not groups:
-            self.console.print(_summary(jobs, groups))
+    def launch(self, jobs: list[Job]) -> list[Run]:
+        """Checks a batch of jobs, does what is left of them, and returns each one's run."""
+        self._check(jobs)
+        if self.dry_run:
+            self._print_plan(jobs)
+            return []
+        self._enrol([job for job in jobs if job.identity not in self.runs])
         try:
-            with display(self.console, [run for group in groups for run in group.runs]):
-                if self.command.light or (here and ranks(jobs[0].config) == 1):
-                    for group in groups:
-                        self._run_here(group)
-                else:
-                    self.executor.run(self.command.work, groups, self.out)
+            self._run(jobs)
         finally:
             self.runs = {identity: Run.read(run.folder) for identity, run in self.runs.items()}
+            if not self.single:
+                write_results(self.out)
         return [self.runs[job.identity] for job in jobs]
-
-    def write_results(self) -> None:
-        if self.runs and not self.single:
-            write_results(self.out)
 
     def report(self) -> bool:
         """Prints the results. Returns whether each of its runs finished, or was stopped by the user."""
         runs, say = list(self.runs.values()), self.console.print
+        if not runs:
+            raise UserError("The sweeper planned no variants: check the hydra.sweeper settings.")
         for run in runs:
             if run.status != "finished":
                 say(f"{run.name} {run.status}: {run.error}")
@@ -132,6 +85,63 @@ class Sweep(ExitStack):
         if command := sync_command(self.out):
             say(f"W&B logged offline. To upload: {command}")
         return all(run.status in ("finished", "stopped") for run in runs)
+
+    def _check(self, jobs: list[Job]) -> None:
+        printed = len(self.command.notes)
+        if not self.runs:
+            require_read(jobs)
+        self.command.check(jobs, self.executor.machine)
+        for note in list(self.command.notes)[printed:]:
+            self.console.print(note)
+
+    def _enrol(self, jobs: Sequence[Job]) -> None:
+        """Gives checked jobs their run folders, or finds the ones that they have."""
+        if not jobs:
+            return
+        if not self.runs:
+            self._lock()
+        enrolment = self._match(jobs)
+        if self.single:
+            enrolment.save()
+        else:
+            with writing(self.out):
+                set_aside_foreign_table(self.out)
+                enrolment.save()
+        self.runs |= enrolment.runs
+        self._logger = jobs[0].config.get("logger")
+
+    def _run(self, jobs: Sequence[Job]) -> None:
+        runs = list({job.identity: self.runs[job.identity] for job in jobs}.values())
+        groups = self._plan(jobs, runs, [run for run in runs if run.status == "pending"])
+        remote = self.executor.machine.remote
+        for group in groups:
+            if not (job := queued_job(group.folder)):
+                group.save()
+            elif not remote:
+                raise UserError(f"SLURM job {job} is working in out={self.out}: wait for it, or scancel it.")
+        # A single run on one device stays in this process, where a debugger reaches it.
+        in_process = self.command.light or (self.single and not remote and ranks(jobs[0].config) == 1)
+        if not (in_process and groups):
+            self.console.print(_summary(jobs, groups))
+        with display(self.console, [run for group in groups for run in group.runs]):
+            if in_process:
+                for group in groups:
+                    self._run_here(group)
+            else:
+                self.executor.run(self.command.work, groups, self.out)
+
+    def _print_plan(self, jobs: Sequence[Job]) -> None:
+        runs = list(self._match(jobs).runs.values())
+        groups = self._plan(jobs, runs, [run for run in runs if not run.done])
+        configs = {job.identity: job.config for job in jobs}
+        self.console.print(_summary(jobs, groups))
+        for number, group in enumerate(groups, start=1):
+            config = configs.get(group.runs[0].identity) or group.runs[0].config
+            trainer, at_once = config["trainer"], self.executor.at_once(config)
+            devices = f"{ranks(config)} x {trainer['accelerator']} at {trainer['precision']}"
+            self.console.print(f"Group {number}, on {devices}; {at_once} such at once:")
+            for runs in group.trainings:
+                self.console.print("  " + "; ".join(run.name for run in runs))
 
     def _match(self, jobs: Sequence[Job]) -> Enrolment:
         enrolment = Enrolment(self.out, jobs, self.single, self.reuse, list(self.runs.values()))
@@ -163,8 +173,6 @@ class Sweep(ExitStack):
             raise
 
     def _lock(self) -> None:
-        if self._locked:
-            return
         try:
             self.out.mkdir(parents=True, exist_ok=True)
             self.enter_context(FileLock(self.out / ".lock", timeout=0))
@@ -172,7 +180,6 @@ class Sweep(ExitStack):
             raise UserError(f"Another command is using out={self.out}: wait for it, or choose another out.") from None
         except OSError as error:
             raise UserError(f"out={self.out} cannot be written ({error.strerror}): choose another folder.") from None
-        self._locked = True
 
 
 def _summary(jobs: Sequence[Job], groups: Sequence[Group]) -> str:

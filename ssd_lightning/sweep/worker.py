@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ssd_lightning.errors import UserError, describe
-from ssd_lightning.hardware import is_out_of_memory
+from ssd_lightning.hardware import is_out_of_memory, keep_freed_memory
+from ssd_lightning.process import quiet_lightning
 from ssd_lightning.runs.folder import Group
 
 Work = Callable[..., None]
@@ -38,7 +39,8 @@ def attempt(work: Work, folder: Path, **options: Any) -> Failure | None:
     """Does a group's work."""
     group = Group.read(folder)
     try:
-        work(group, **options)
+        with quiet_lightning():
+            work(group, **options)
     except Exception as error:
         traceback.print_exc()
         if is_out_of_memory(error):
@@ -56,6 +58,7 @@ def local_rank(work: Work, folder: Path, environment: dict[str, str], threads: i
     os.environ.update(environment)
     multiprocessing.set_start_method(None, force=True)  # its loaders start as they would in a program of its own
     torch.set_num_threads(threads)
+    keep_freed_memory(unlimited=True)
     with (folder / "worker.log").open("ab") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)

@@ -5,10 +5,8 @@ from importlib.resources import files
 from pathlib import Path
 
 import pytest
-import yaml
 
-from ssd_lightning.cli.constructors import settings_in_source
-from ssd_lightning.config import label, settings_of, target_of, targets
+from ssd_lightning.config import label, target_of
 from tests.helpers import TINY, composed, metrics, voc_object, write_coco, write_voc
 
 CONF = Path(str(files("ssd_lightning.conf")))
@@ -32,12 +30,6 @@ def test_a_choice_takes_a_training_step(ssd, tmp_path, choice):
         small.append("data.root=VOCdevkit")
     ssd("train", *small, *ONE_STEP, choice, "out=o")
     assert metrics("o")["val/loss"] > 0
-
-
-def test_the_keys_in_a_constructors_source_are_those_of_its_signature():
-    named = {target for path in CONF.rglob("*.yaml") for _, target in targets(yaml.safe_load(path.read_text()))}
-    for target in (target for target in named if target.startswith(("ssd_lightning", "pytorch_lightning"))):
-        assert settings_in_source(target) == settings_of({"_target_": target}, ""), target
 
 
 def test_yaml_defaults_are_the_constructors():

@@ -87,7 +87,7 @@ def test_a_mistake_gets_one_sentence_and_changes_nothing(ssd, tmp_path, override
     ("group", "content", "message"),
     [
         ("data", "path: pets\ntrain: images/train\nnames: {0: cat}", "describes a YOLO data set"),
-        ("data", "rot: pets", "has no setting rot: did you mean root?"),
+        ("data", "rot: pets", "data.rot is not a setting that anything here reads: did you mean data.root?"),
         ("data", "- a", "holds no settings"),
         ("data", "", "holds no settings"),
         ("data", "a: [", "cannot be read as YAML"),
@@ -120,21 +120,17 @@ def test_help_fits_a_screen_and_shows_examples(ssd, command):
         ("train anchors.grid=[4]", "did you mean anchors.grids?"),
         ("train -m matcher=ssd,atss matcher.cells=3 matcher.treshold=0.4,0.5", "matcher.treshold is not a setting"),
         ("train experiment=ssd300 trainer.max_epoch=1", "did you mean trainer.max_epochs?"),
-        ("eval checkpoint=run nms.iuo=0.5", "nms.iuo is not a setting"),
+        ("eval checkpoint=voc data.root=. nms.iuo=0.5", "nms.iuo is not a setting"),
         ("anchors fitt=true", "did you mean fit?"),
         ("predict sourse=a.jpg", "did you mean source?"),
         ("export checkpont=run", "did you mean checkpoint?"),
     ],
 )
-def test_a_misspelt_key_is_refused_before_torch_is_imported(tmp_path, arguments, message):
-    code = "import sys, ssd_lightning.cli.main as m; print(m.run(sys.argv[1:]), 'torch' in sys.modules)"
-    done = subprocess.run(
-        [sys.executable, "-c", code, *arguments.split()], capture_output=True, text=True, cwd=tmp_path
-    )
-    assert done.stdout == "2 False\n"
-    assert message in done.stderr
+def test_a_misspelt_key_is_refused_with_the_closest_one(ssd, arguments, message):
+    assert message in ssd(*arguments.split(), status=2).err
 
 
 def test_help_and_our_hydra_plugins_do_not_import_torch():
-    code = "import sys, ssd_lightning.cli.session, hydra_plugins.ssd_lightning_sweep; print('torch' in sys.modules)"
+    modules = "ssd_lightning.cli.main, ssd_lightning.composition.composer, hydra_plugins.ssd_lightning_sweep"
+    code = f"import sys, {modules}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -3,7 +3,7 @@ import sys
 
 
 def test_training_imports_no_library_that_only_inference_needs():
-    code = "import sys, ssd_lightning.commands.train, ssd_lightning.cli.preload; print(*sys.modules)"
+    code = "import sys, ssd_lightning.commands.train, ssd_lightning.preload; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "ssd_lightning.commands.train" in modules
     assert not {"onnx", "onnxruntime", "av"} & set(modules)

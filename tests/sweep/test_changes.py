@@ -130,7 +130,7 @@ def test_reuse_after_an_interrupted_restart_leaves_no_pending_rows(ssd, mine, mo
     ssd(*command)
     change("code")
     with monkeypatch.context() as patch:
-        patch.setattr("ssd_lightning.work.anchors.finish", interrupt)
+        patch.setattr("ssd_lightning.runs.folder.Run.finish", interrupt)
         ssd(*command, status=130)
     assert column("status") == ["finished", "finished", "pending", "pending"]
     ssd(*command, "reuse=true")

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from ssd_lightning.cli.startup import start_forkserver
 from ssd_lightning.runs.folder import Group, Run
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.local import LocalExecutor
@@ -19,7 +18,6 @@ from tests.sweep.processes import wait_until
 
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
-    start_forkserver()
     monkeypatch.chdir(tmp_path)
 
 

@@ -1,5 +1,4 @@
-_target_: hydra_plugins.ssd_lightning_sweep.GroupLauncher
-executor: ssd_lightning.sweep.slurm.SlurmExecutor
+_target_: ssd_lightning.sweep.slurm.SlurmExecutor
 group_size: 16 # the most trainings that share one backbone pass; of those whose backbones train, at most 4 share a loader
 jobs: 1 # spread the trainings over at least this many jobs
 partition: null

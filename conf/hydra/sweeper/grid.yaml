@@ -1,2 +1,2 @@
-_target_: hydra_plugins.ssd_lightning_sweep.GridSweeper
+# Every combination of the swept values. It needs no plugin.
 params: null # swept values from a YAML file, such as {anchors.k: "1,3,6"}

@@ -2,21 +2,20 @@
 
 from collections.abc import Sequence
 
-from ssd_lightning.cli.arguments import console, new_out, sweeps_and_choices
-from ssd_lightning.cli.startup import importing
+from ssd_lightning.commands.arguments import sweeps_and_choices
 from ssd_lightning.errors import UserError
+from ssd_lightning.report.grouping import select_runs
+from ssd_lightning.report.page import write_report
+from ssd_lightning.report.plots.scores import write_scores
+from ssd_lightning.report.study import Study
+from ssd_lightning.report.terminal import ranked_table
+from ssd_lightning.runs.folder import new_out
+from ssd_lightning.sweep.display import console
+from ssd_lightning.sweep.results import write_results
 
 
 def run(arguments: Sequence[str]) -> int:
     folders, out, only = sweeps_and_choices("report", arguments)
-    with importing():
-        from ssd_lightning.report.grouping import select_runs
-        from ssd_lightning.report.page import write_report
-        from ssd_lightning.report.plots.scores import write_scores
-        from ssd_lightning.report.study import Study
-        from ssd_lightning.report.terminal import ranked_table
-        from ssd_lightning.sweep.results import write_results
-
     study = Study(folders, select_runs(folders, only))
     own = study.folders[0] if len(folders) == 1 and not only else None
     out = (out or own or new_out()).expanduser().resolve()

@@ -1,33 +1,31 @@
-"""`ssd export`"""
+"""`ssd export` writes a detector as an ONNX file."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ssd_lightning.cli.arguments import call, claim, new_out
-from ssd_lightning.cli.startup import importing
+from ssd_lightning.commands.arguments import call_with_settings, claim_out
 from ssd_lightning.config import build
 from ssd_lightning.files import replacing, write_json
+from ssd_lightning.inference.checkpoint import Checkpoint
+from ssd_lightning.inference.export import to_onnx
+from ssd_lightning.inference.network import Network
 from ssd_lightning.pretrained import SHIPPED, locate
+from ssd_lightning.runs.folder import new_out
 from ssd_lightning.settings import checked
 
 
 def run(arguments: Sequence[str]) -> int:
-    return call(_export, arguments)
+    return call_with_settings(_export, arguments)
 
 
 @checked
 def _export(
     checkpoint: str = SHIPPED, out: Path | None = None, trust: bool = False, nms: dict[str, Any] | None = None
 ) -> int:
-    out, file = claim(out or new_out(), ("detector.onnx",), "onnx_megabytes"), locate(checkpoint)
-    with importing():
-        from ssd_lightning.inference.checkpoint import Checkpoint
-        from ssd_lightning.inference.export import to_onnx
-        from ssd_lightning.inference.network import Network
-
-        loaded = Checkpoint.load(file, trust)
-        network = Network(loaded)
+    out, file = claim_out(out or new_out(), ("detector.onnx",), "onnx_megabytes"), locate(checkpoint)
+    loaded = Checkpoint.load(file, trust)
+    network = Network(loaded)
     suppression = build(loaded.config["nms"] | (nms or {}), "nms")
     model = to_onnx(network, loaded, suppression)
     with replacing(out / "detector.onnx") as stream:

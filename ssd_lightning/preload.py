@@ -1,6 +1,6 @@
 """What the process that forks a sweep's workers imports."""
 
-from ssd_lightning.cli.startup import importing
+from ssd_lightning.process import importing
 
 with importing():
     import ssd_lightning.commands.train

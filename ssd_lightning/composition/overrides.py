@@ -1,15 +1,62 @@
-"""Checks the sweeps of Hydra's override grammar, before a sweeper spells them out."""
+"""Turns what the user typed into overrides that Hydra accepts, and checks the sweeps among them."""
 
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import cast
 
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep, ValueType
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
 
 from ssd_lightning import limits
+from ssd_lightning.config import label
 from ssd_lightning.errors import UserError, listing
 
-FILE_PREFIX = "file-"
+FILE_PREFIX = "file-"  # of the choices that stand for a YAML file given by its path
+_PATH_KEYS = ("out", "checkpoint", "detections", "image", "data.root", "data.images", "data.annotations")
+
+
+def for_hydra(argument: str, groups: Collection[str], sweeping: bool) -> str:
+    """Quotes paths, and lets every value through as `++key=value`.
+
+    Hydra would refuse a key that its YAML lacks. We check keys against the constructors instead, for each variant.
+    """
+    key, equals, value = argument.partition("=")
+    name = key.lstrip("+")
+    if argument.startswith("~") or name.startswith("hydra"):
+        return argument
+    if not equals:
+        raise not_a_setting(argument)
+    if name.partition("@")[0] in groups:
+        return argument.lstrip("+") if name == "experiment" else argument
+    if name in _PATH_KEYS:
+        if not value:
+            raise UserError(f"{name}= has no path: give it one.")
+        if value != "null" and not re.fullmatch(r"""(['"]).*\1""", value):
+            several = sweeping and name != "out" and not Path(value).exists()
+            value = ",".join(map(quoted, value.split(",") if several else [value]))
+    return f"++{name}={value}"
+
+
+def quoted(text: str) -> str:
+    """Returns the text in quotes, so that Hydra's grammar and OmegaConf's interpolation both leave it as it is."""
+    text = re.sub(r"(\\*)\$\{", lambda found: found[1] * 2 + "\\${", text)
+    return "'" + re.sub(r"(\\*)('|\Z)", lambda found: found[1] * 2 + ("\\'" if found[2] else ""), text) + "'"
+
+
+def not_a_setting(argument: str) -> UserError:
+    return UserError(f"{argument!r} is not a setting: write it as KEY=VALUE, with no spaces around the sign.")
+
+
+def listed_values(key: str, text: str) -> list[str]:
+    """Returns the comma-separated values in `text`, each as a sweep's table shows it."""
+    try:
+        return [label(value) for value in OmegaConf.to_container(OmegaConf.create(f"[{text}]")) or []]
+    except (YAMLError, OmegaConfBaseException):
+        raise UserError(f"{key}={text} cannot be parsed: write the values as they were swept.") from None
 
 
 def check_sweep(override: Override) -> None:

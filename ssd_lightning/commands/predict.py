@@ -1,4 +1,4 @@
-"""`ssd predict`"""
+"""`ssd predict` annotates an image, a folder of images or a video."""
 
 import os
 import sys
@@ -9,18 +9,24 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ssd_lightning.cli.arguments import call, claim, new_out
-from ssd_lightning.cli.startup import importing
+from ssd_lightning.commands.arguments import call_with_settings, claim_out
+from ssd_lightning.data.images import IMAGE_SUFFIXES
+from ssd_lightning.data.layout import walk
 from ssd_lightning.errors import UserError, listing
 from ssd_lightning.files import replacing, write_json
+from ssd_lightning.hardware import keep_freed_memory
+from ssd_lightning.inference.annotate import Annotator
+from ssd_lightning.inference.detector import Detector
 from ssd_lightning.pretrained import SHIPPED
+from ssd_lightning.process import importing
+from ssd_lightning.runs.folder import new_out
 from ssd_lightning.settings import checked
 
-_NO_PICTURES = (".xml", ".json", ".txt", ".csv", ".md", ".yaml")
+_TEXT_SUFFIXES = (".xml", ".json", ".txt", ".csv", ".md", ".yaml")
 
 
 def run(arguments: Sequence[str]) -> int:
-    return call(_predict, arguments)
+    return call_with_settings(_predict, arguments)
 
 
 @checked
@@ -36,24 +42,19 @@ def _predict(
     if source is None or not (source := Path(os.path.abspath(source.expanduser()))).exists():  # noqa: PTH100
         found = f"source={source} does not exist" if source else "ssd predict needs a source"
         raise UserError(f"{found}: set source=PATH to an image, a folder of images or a video.")
-    with importing():
-        from ssd_lightning.data.images import IMAGE_SUFFIXES
-        from ssd_lightning.data.layout import walk
-        from ssd_lightning.inference.annotate import Annotator
-        from ssd_lightning.inference.detector import Detector
-
-    out = claim(out or new_out(), ("annotated", "detections.json"), "frames_per_second")
+    out = claim_out(out or new_out(), ("annotated", "detections.json"), "frames_per_second")
     copies = out / "annotated"
     files, others = [source], list[str]()
     if source.is_dir():
         every = [*map(Path, walk(source))]
         files = [path for path in every if path.suffix.lower() in IMAGE_SUFFIXES]
-        others = [path.name for path in every if path.suffix.lower() not in {*IMAGE_SUFFIXES, *_NO_PICTURES}]
+        others = [path.name for path in every if path.suffix.lower() not in {*IMAGE_SUFFIXES, *_TEXT_SUFFIXES}]
     if not files:
         raise UserError(f"source={source} has no images ({', '.join(sorted(IMAGE_SUFFIXES))}): name a folder that has.")
     if any(copies in path.resolve().parents for path in files):
         raise UserError(f"The annotated copies in {copies} would replace source={source}: choose another out.")
     began = time.time()
+    keep_freed_memory()
     with importing():
         detector = Detector(checkpoint, device, trust, bfloat16, **nms or {})
 
@@ -85,7 +86,9 @@ def _predict(
     if others:
         print(f"Passed over, as they are not images of a known kind: {len(others):,} ({listing(others, 3)}).")
     earlier = sum(path.stat().st_mtime < began for path in copies.rglob("*") if path.is_file())
-    print(f"Annotated: {copies}" + f", beside {earlier:,} from an earlier command" * bool(earlier))
+    print(f"Annotated: {copies}, beside {earlier:,} from an earlier command" if earlier else f"Annotated: {copies}")
     print(f"Detections above {detector.nms.score:.2f}: {annotator.detections:,}, in {out / 'detections.json'}")
-    print(f"{frames:,} frame{'s' * (frames > 1)} in {seconds:.1f} s: {frames / seconds:.1f} frames a second")
+    print(
+        f"{frames:,} {'frames' if frames > 1 else 'frame'} in {seconds:.1f} s: {frames / seconds:.1f} frames a second"
+    )
     return int(bool(problems))

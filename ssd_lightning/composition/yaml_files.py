@@ -11,7 +11,6 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ssd_lightning.cli.constructors import settings_in_source
 from ssd_lightning.config import Config
 from ssd_lightning.errors import UserError, describe, suggest
 
@@ -48,10 +47,6 @@ def load_choice(group: str, file: str) -> Config:
         if groups and group not in groups:
             raise UserError(f"{typed} is a config of {groups[0]}, not of {group}: write {groups[0]}={file}.")
     elif "defaults" not in content and (default := _default_choice(group)):
-        known = settings_in_source(default["_target_"]) or []
-        if unknown := [str(key) for key in content if key not in known]:
-            found = f"{typed} is not a config of {group}, which has no setting {unknown[0]}"
-            raise UserError(f"{found}: {suggest(unknown[0], known)}")
         return default | content
     return content
 

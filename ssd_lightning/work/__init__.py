@@ -1,1 +1,0 @@
-"""What each command does with a group of run folders."""
