@@ -10,18 +10,12 @@ defaults:
   - loss: multibox
   - optimizer: adamw
   - schedule: cosine
+  - nms: greedy
   - logger: wandb
   - _self_
   - experiment: null
 
 ema: null # the decay of a moving average of the weights, such as 0.999
-
-nms: # never changes the weights: the best epoch is chosen under these defaults
-  _target_: ssd_lightning.model.NMS
-  iou: 0.45
-  score: 0.01
-  candidates: 3000 # unless they are typed, these two grow where an image has over 100 objects
-  top: 200
 
 monitor: null # val/voc07_map on VOC, val/map on COCO
 

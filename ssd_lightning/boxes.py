@@ -7,33 +7,38 @@ _TINY = 1e-12
 
 
 def centres(boxes: Tensor) -> Tensor:
+    """Returns the (x, y) of each box's centre."""
     return (boxes[..., :2] + boxes[..., 2:]) / 2
 
 
 def sizes(boxes: Tensor) -> Tensor:
+    """Returns each box's width and height."""
     return boxes[..., 2:] - boxes[..., :2]
 
 
 def corners(centre: Tensor, size: Tensor) -> Tensor:
+    """Returns the boxes that have these centres and sizes."""
     return torch.cat([centre - size / 2, centre + size / 2], dim=-1)
 
 
 def iou(a: Tensor, b: Tensor) -> Tensor:
-    shared, union = _shared_and_union(a, b)
-    return shared / union
+    """Returns the intersection over union of each pair. `iou(a[:, None], b)` compares every box with every other."""
+    intersection, union = _intersection_and_union(a, b)
+    return intersection / union
 
 
 def generalized_iou(a: Tensor, b: Tensor) -> Tensor:
-    shared, union = _shared_and_union(a, b)
+    """Returns the generalized IoU (Rezatofighi et al., 2019) of each pair."""
+    intersection, union = _intersection_and_union(a, b)
     hull = (torch.maximum(a[..., 2:], b[..., 2:]) - torch.minimum(a[..., :2], b[..., :2])).unbind(-1)
-    return shared / union - 1 + union / (hull[0] * hull[1]).clamp(min=_TINY)
+    return intersection / union - 1 + union / (hull[0] * hull[1]).clamp(min=_TINY)
 
 
-def _shared_and_union(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+def _intersection_and_union(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     # One contiguous tensor per coordinate lets the broadcast operations run vectorised.
     ax1, ay1, ax2, ay2 = a.movedim(-1, 0).contiguous()
     bx1, by1, bx2, by2 = b.movedim(-1, 0).contiguous()
     width = torch.minimum(ax2, bx2).sub_(torch.maximum(ax1, bx1)).clamp_(min=0)
     height = torch.minimum(ay2, by2).sub_(torch.maximum(ay1, by1)).clamp_(min=0)
-    shared = width * height
-    return shared, ((ax2 - ax1) * (ay2 - ay1) + (bx2 - bx1) * (by2 - by1)).sub_(shared).clamp_(min=_TINY)
+    intersection = width * height
+    return intersection, ((ax2 - ax1) * (ay2 - ay1) + (bx2 - bx1) * (by2 - by1)).sub_(intersection).clamp_(min=_TINY)

@@ -17,7 +17,7 @@ from torch import Tensor
 from ssd_lightning.errors import UserError, suggest
 
 PADDING = -1  # the label of a row that is no object, or no detection
-_OF_OBJECTS = ("boxes", "labels", "image", "difficult", "crowd", "area")
+_PER_OBJECT_FIELDS = ("boxes", "labels", "image", "difficult", "crowd", "area")
 
 
 @dataclass
@@ -38,25 +38,25 @@ class Targets:
         return len(self.ids)
 
     def pin_memory(self) -> "Targets":
-        """What a DataLoader calls, so that the copy to a GPU does not block."""
+        """Returns the targets in pinned memory. A DataLoader calls it, so that the copy to a GPU does not block."""
         tensors: dict[str, Any] = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
         return replace(self, **{name: tensor.pin_memory() for name, tensor in tensors.items()})
 
     def normalized(self) -> "Targets":
-        """With boxes as float32 fractions of their image, as the model sees them."""
+        """Returns the targets with boxes as float32 fractions of their image, as the model sees them."""
         boxes = self.boxes / self.sizes.repeat(1, 2)[self.image]
         return replace(self, boxes=boxes.float(), sizes=torch.ones_like(self.sizes))
 
     def learnable(self) -> "Targets":
-        """Without difficult objects and crowd regions."""
+        """Returns the targets without difficult objects and crowd regions."""
         return self.only(~(self.difficult | self.crowd))
 
     def only(self, rows: Tensor) -> "Targets":
-        """The same images with some of their objects."""
-        return replace(self, **{name: getattr(self, name)[rows] for name in _OF_OBJECTS})
+        """Returns the same images with some of their objects."""
+        return replace(self, **{name: getattr(self, name)[rows] for name in _PER_OBJECT_FIELDS})
 
     def padded(self) -> "Targets":
-        """With padding rows at the end, so that batches have few different shapes.
+        """Returns the targets with padding rows at the end, so that batches have few different shapes.
 
         `most` becomes a power of two, and there are rows for every second image to have that many objects.
         """
@@ -64,14 +64,14 @@ class Targets:
         most = 1 << (max(8, self.most, -(-len(self.labels) // crowded_images)) - 1).bit_length()
         fills = {"labels": PADDING, "image": len(self) - 1}
         columns: dict[str, Any] = {}
-        for name in _OF_OBJECTS:
+        for name in _PER_OBJECT_FIELDS:
             column = getattr(self, name)
             padding = [0, 0] * (column.ndim - 1) + [0, most * crowded_images - len(column)]
             columns[name] = torch.constant_pad_nd(column, padding, fills.get(name, 0))
         return replace(self, **columns, most=most)
 
     def with_ignored_as_padding(self) -> "Targets":
-        """What `learnable` gives, in the same shapes: difficult objects and crowd regions become padding rows."""
+        """Returns the targets with difficult objects and crowd regions as padding rows: `learnable` in fixed shapes."""
         return replace(self, labels=self.labels.masked_fill(self.difficult | self.crowd, PADDING))
 
 
@@ -94,17 +94,17 @@ class Detections:
         return self.with_columns(lambda column: column[rows])
 
     def with_columns(self, change: Callable[[Tensor], Tensor]) -> "Detections":
-        """With each of its tensors changed in the same way."""
+        """Returns the detections with `change` applied to each of their tensors."""
         columns: dict[str, Any] = {name: change(each) for name, each in vars(self).items() if isinstance(each, Tensor)}
         return replace(self, **columns)
 
     @property
     def names(self) -> list[str]:
-        """Each detection's class."""
+        """The name of each detection's class."""
         return [self.classes[label] if self.classes else str(label) for label in self.labels.tolist()]
 
     def filter(self, score: float = 0.0, classes: str | Collection[str] | None = None) -> "Detections":
-        """Those that score at least `score`, and are of one of the `classes`."""
+        """Returns the detections that score at least `score`, and are of one of the `classes`."""
         wanted = [classes] if isinstance(classes, str) else classes
         for name in wanted or ():
             if name not in self.classes:
@@ -116,7 +116,7 @@ class Detections:
         return self[(self.labels != PADDING).nonzero()[:, 0]]
 
     def scaled(self, sizes: Tensor) -> "Detections":
-        """From fractions of the image to pixels, given each image's width and height, [B, 2]."""
+        """Returns the detections in pixels and not in fractions, given each image's width and height, [B, 2]."""
         return replace(self, boxes=self.boxes * sizes.repeat(1, 2)[self.image])
 
 
@@ -126,16 +126,16 @@ FeatureMaps = dict[int, Tensor]
 
 
 class Batch(NamedTuple):
-    """It has either images or, from the feature cache, the backbone's maps of them."""
+    """A batch, which has either images or the backbone's feature maps of them from the cache."""
 
     images: Tensor | None  # [B, 3, height, width], RGB, uint8
     targets: Targets
     maps: FeatureMaps | None = None
-    views: Tensor | None = None  # [B, 2, 3], how to warp the maps so that they fit the targets
+    views: Tensor | None = None  # [B, 2, 3], how to warp the feature maps so that they fit the targets
 
 
 def joined(batches: Sequence[Packed], image_counts: Sequence[int]) -> Packed:
-    """The targets or detections of several batches as those of one. `image_counts` has each batch's B."""
+    """Returns the targets or detections of several batches as those of one. `image_counts` has each batch's B."""
     starts = accumulate(image_counts, initial=0)
     batches = [replace(batch, image=batch.image + start) for batch, start in zip(batches, starts, strict=False)]
     names = [name for name, value in vars(batches[0]).items() if isinstance(value, Tensor)]

@@ -1,29 +1,45 @@
 """The manual's `bash` and `python` examples run. Its `sh` examples need an installation, real data or a cluster."""
 
+import json
+import pkgutil
 import re
 import shlex
 from collections import Counter
 from pathlib import Path
 
 import pytest
+import torch
 
+from ssd_lightning import Detector
 from ssd_lightning.config import leaves
-from tests.helpers import TINY, composed, table, write_image
+from ssd_lightning.inference.checkpoint import Checkpoint
+from ssd_lightning.model import NMS
+from tests.helpers import TINY, assert_same, composed, metrics, table, weights, write_image
 
 ROOT = Path(__file__).parents[1]
-DOCS, _WITH_FILES = ROOT / "docs", ("predict.md", "extending.md")
+DOCS = ROOT / "docs"
+_WITH_FILES = ("predict.md", "extending.md")
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+def page_text(page):
+    return (DOCS / page).read_text()
 
 
-def run_commands(ssd, page):
-    lines = [line for block in blocks(page, "bash") for line in block.splitlines()]
+def section(title):
+    """Returns the text under a heading of extending.md."""
+    return page_text("extending.md").split(f"\n## {title}\n")[1].split("\n## ")[0]
+
+
+def blocks(text, language):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def run_commands(ssd, text):
+    lines = [line for block in blocks(text, "bash") for line in block.splitlines()]
     assert lines
     for line in lines:
         _, command, *arguments = shlex.split(line)
-        chosen = {text.partition("=")[0] for text in arguments}  # another choice of a group has other keys
+        chosen = {text.partition("=")[0] for text in arguments} - {"head"}  # another choice of a group has other keys
         short = [text for text in TINY if text.partition(".")[0] not in chosen]
         if any(text.startswith("logger.") for text in arguments):
             short.remove("logger=csv")
@@ -31,38 +47,99 @@ def run_commands(ssd, page):
 
 
 @pytest.mark.parametrize(
-    "page", [path.name for path in sorted(DOCS.glob("*.md")) if blocks(path, "bash") and path.name not in _WITH_FILES]
+    "page",
+    [
+        path.name
+        for path in sorted(DOCS.glob("*.md"))
+        if blocks(path.read_text(), "bash") and path.name not in _WITH_FILES
+    ],
 )
 def test_commands_run(ssd, page):
-    run_commands(ssd, page)
+    run_commands(ssd, page_text(page))
 
 
 def test_the_examples_of_prediction_run(ssd):
     write_image(Path("photos/a.jpg"))
-    run_commands(ssd, "predict.md")
-    exec(blocks("predict.md", "python")[0], {})
+    run_commands(ssd, page_text("predict.md"))
+    exec(blocks(page_text("predict.md"), "python")[0], {})
     assert Path("triangles.png").exists()
 
 
 def test_the_python_example_trains(ssd):
     scope = {}
-    exec(blocks("extending.md", "python")[0], scope)
+    exec(blocks(section("In your own Trainer"), "python")[0], scope)
     assert all(member.figures[0]["voc07_map"] > 0 for member in scope["module"].members)
 
 
-def test_a_matcher_a_loss_and_a_backbone_each_plug_in_with_one_file_and_one_yaml(ssd, monkeypatch, tmp_path):
-    for name, text in re.findall(r"In `(\S+)`:\n\n```\w+\n(.*?)```", (DOCS / "extending.md").read_text(), re.DOTALL):
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(text)
-    monkeypatch.syspath_prepend(tmp_path)
-    run_commands(ssd, "extending.md")
-    rows = [row for results in Path("outputs").glob("*/results.csv") for row in table(results)]
-    assert Counter(row.get("matcher") or row["loss"] for row in rows) == {
-        **{"ssd": 2, "atss": 1, "threshold_only": 2},
-        **{"multibox": 1, "all_negatives": 2},
-    }
-    [single] = Path("outputs").glob("*/config.yaml")
-    assert "my_backbone.Plain" in single.read_text()
+@pytest.fixture
+def follow(ssd, monkeypatch, tmp_path):
+    """Writes the files of one section of extending.md, and runs its commands."""
+
+    def follow_section(title):
+        text = section(title)
+        for name, content in re.findall(r"In `(\S+)`:\n\n```\w+\n(.*?)```", text, re.DOTALL):
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            Path(name).write_text(content)
+        monkeypatch.syspath_prepend(tmp_path)
+        run_commands(ssd, text)
+
+    return follow_section
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("group", "runs"),
+    [("matcher", {"ssd": 2, "atss": 1, "threshold_only": 2}), ("loss", {"multibox": 1, "all_negatives": 2})],
+)
+def test_a_matcher_or_a_loss_plugs_in_with_one_file_and_one_yaml(follow, group, runs):
+    follow(f"Adding a {group}")
+    [results] = Path("outputs").glob("*/results.csv")
+    assert Counter(row[group] for row in table(results)) == runs
+
+
+@pytest.mark.slow
+def test_a_backbone_plugs_in_with_one_file_and_one_yaml(follow):
+    follow("Adding a backbone")
+    [config] = Path("outputs").glob("*/config.yaml")
+    assert "my_backbone.Plain" in config.read_text()
+
+
+def test_a_head_with_an_extra_output_is_trained_scored_run_and_exported(ssd, follow):
+    follow("Adding an output to the head")
+    runs = {row["head"]: Path("heads", row["run"]) for row in table("heads/results.csv")}
+    assert float(table(runs["iou"] / "history.csv")[-1]["train/iou_loss"]) > 0
+    assert "train/iou_loss" not in table(runs["fused"] / "history.csv")[-1]
+    assert_same(weights(runs["iou"]), weights("iou"))  # it trains in a group as it does alone
+    assert weights("iou")["extra.iou.0.weight"].shape == (4, 8, 1, 1)
+
+    assert "trust=true" in ssd("eval", "checkpoint=iou", status=2).err
+    ssd("eval", "checkpoint=iou", "trust=true", "trainer.limit_val_batches=2", "out=scored")
+    assert metrics("scored")["val/loss"] == pytest.approx(metrics("iou")["val/loss"])
+
+    write_image(Path("a.jpg"))
+    ssd("predict", "checkpoint=iou", "trust=true", "source=a.jpg", "bfloat16=false", "nms.score=0", "out=found")
+    predicted = json.loads(Path("found/detections.json").read_text())[0]["score"]
+    exported = Detector("iou-onnx/detector.onnx", bfloat16=False, score=0)("a.jpg").scores[0].item()
+    assert exported == pytest.approx(predicted, abs=1e-5)
+    without_iou = Checkpoint.load(Path("iou/best.ckpt"), trust=True)
+    without_iou.config["head"]["iou_power"] = 0
+    without_iou.save(Path("plain.ckpt"))
+    assert Detector("plain.ckpt", trust=True, bfloat16=False, score=0)("a.jpg").scores[0] > 1.05 * predicted
+
+
+def test_an_nms_plugs_in_and_shares_a_training_with_the_shipped_ones(follow):
+    follow("Adding an NMS")
+    rows = table("suppression/results.csv")
+    assert [(row["nms"], row["status"]) for row in rows] == [
+        (name, "finished") for name in ("greedy", "soft", "agnostic", "fast")
+    ]
+    assert len(list(Path("suppression").rglob("last.ckpt"))) == 1
+
+    # Each box overlaps the next by 7 / 13, and the first overlaps the last by 1 / 4.
+    boxes = torch.tensor([[[0.0, 0, 0.5, 1], [0.15, 0, 0.65, 1], [0.3, 0, 0.8, 1]]])
+    scores = torch.tensor([[[0.9], [0.8], [0.7]]])
+    assert NMS()(boxes, scores).anchor.tolist() == [0, 2]
+    assert pkgutil.resolve_name("fast_nms.FastNMS")()(boxes, scores).anchor.tolist() == [0]
 
 
 def test_the_reference_has_every_key_and_no_other():

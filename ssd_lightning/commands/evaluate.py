@@ -16,7 +16,7 @@ from ssd_lightning.evaluation.artifacts import ArtifactWriter
 from ssd_lightning.evaluation.scorer import summary_metrics
 from ssd_lightning.files import digest, file_digest
 from ssd_lightning.inference.checkpoint import ModelMetadata
-from ssd_lightning.inference.exported import Exported, nms_settings, open_detector
+from ssd_lightning.inference.exported import Exported, open_detector
 from ssd_lightning.inference.lineage import seen_images
 from ssd_lightning.inference.nms_caps import default_caps
 from ssd_lightning.pretrained import locate
@@ -160,7 +160,7 @@ class Eval(DetectorCommand):
             return self._once(lambda: self._read_saved(config), config)
         checkpoint = self._checkpoint(config)
         if isinstance(checkpoint, Exported):
-            nms_settings(build(config["nms"], "nms"))  # refuses an NMS that the file cannot run
+            checkpoint.check_nms(build(config["nms"], "nms"))
 
         def read() -> tuple[str, int, dict[str, int]]:
             data = scored_data(config, checkpoint)

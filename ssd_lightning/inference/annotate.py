@@ -1,4 +1,4 @@
-"""From files to annotated copies and COCO results, with reading, detection and writing overlapped."""
+"""Annotating images and videos, with reading, detection and writing running at the same time."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -14,11 +14,11 @@ from ssd_lightning.data.images import as_pixels
 from ssd_lightning.errors import UserError
 from ssd_lightning.files import replacing, replacing_by_name
 from ssd_lightning.inference.detector import Detector
-from ssd_lightning.inference.draw import drawn
-from ssd_lightning.inference.overlap import ahead
+from ssd_lightning.inference.draw import draw_on_array
+from ssd_lightning.inference.prefetch import prefetch
 from ssd_lightning.structures import Detections
 
-_WRITTEN = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
+_WRITABLE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
 
 
 class Annotator:
@@ -30,12 +30,16 @@ class Annotator:
 
     def __init__(self, detector: Detector, results: IO[bytes], advance: Callable[[int | None], None]) -> None:
         """`results` gets the entries of a JSON list. `advance` is told of each frame, with how many there are."""
-        self.detector, self.results, self.advance = detector, results, advance
+        self.detector = detector
+        self.results = results
+        self.advance = advance
         self.frames = self.detections = 0
         self.problems: list[str] = []
         self._ids = list(detector.categories.values())
 
     def images(self, folder: Path, names: Sequence[Path], out: Path) -> None:
+        """Annotates the images with these paths relative to `folder`, and writes the copies below `out`."""
+
         def read() -> Iterator[tuple[np.ndarray, Path]]:
             for name in names:
                 try:
@@ -43,54 +47,55 @@ class Annotator:
                 except UserError as error:
                     self.problems.append(str(error))
 
-        with closing(self._detected(read())) as stream:
+        with closing(self._with_detections(read())) as stream:
             for (image, name), found in stream:
-                copy = out / (name if name.suffix.lower() in _WRITTEN else f"{name}.jpg")
-                done, encoded = cv2.imencode(copy.suffix, cv2.cvtColor(drawn(image, found), cv2.COLOR_RGB2BGR))
+                copy = out / (name if name.suffix.lower() in _WRITABLE_SUFFIXES else f"{name}.jpg")
+                done, encoded = cv2.imencode(copy.suffix, cv2.cvtColor(draw_on_array(image, found), cv2.COLOR_RGB2BGR))
                 if done:
                     with replacing(copy, durable=False) as file:
                         file.write(encoded.data)
                 else:
                     self.problems.append(f"{folder / name} has no annotated copy: it is too large for its format.")
                 number = int(name.stem) if name.stem.isdecimal() else name.stem
-                about = {"image_id": number, "file_name": name.as_posix(), "source": folder.name}
-                self._record(found, about, len(names))
+                image_fields = {"image_id": number, "file_name": name.as_posix(), "source": folder.name}
+                self._record(found, image_fields, len(names))
 
     def video(self, source: Path, out: Path) -> None:
+        """Annotates a video, and writes the copy to `out`."""
         from ssd_lightning.inference.video import Reader, Writer
 
         with ExitStack() as stack:
             reader = stack.enter_context(Reader(source))
-            stream = stack.enter_context(closing(self._detected(reader.frames())))
+            stream = stack.enter_context(closing(self._with_detections(reader.frames())))
             if (first := next(stream, None)) is None:
                 raise UserError(f"{source} has no frame that can be decoded: it is cut off, or damaged.")
             partial = stack.enter_context(replacing_by_name(out))
             writer = stack.enter_context(Writer(partial, reader, first[0].pixels.shape[:2]))
             for frame, found in chain([first], stream):
-                writer.write(frame, drawn(frame.pixels, found))
-                moment = {"image_id": self.frames, "seconds": round(float(frame.pts * reader.time_base), 4)}
-                self._record(found, moment, reader.video.frames or None)
+                writer.write(frame, draw_on_array(frame.pixels, found))
+                frame_fields = {"image_id": self.frames, "seconds": round(float(frame.pts * reader.time_base), 4)}
+                self._record(found, frame_fields, reader.video.frames or None)
             writer.finish()
         if reader.damage:
             self.problems.append(
                 f"{source} is damaged ({reader.damage}): the {self.frames:,} frames that it has are done."
             )
 
-    def _detected(self, items: Iterator[Any]) -> Any:
-        """Each item, whose first part is an image, with its detections."""
-        with closing(ahead(items)) as read:
+    def _with_detections(self, items: Iterator[Any]) -> Any:
+        """Yields each item, whose first element is an image, together with its detections."""
+        with closing(prefetch(items)) as read:
             kept, shown = tee(read)
-            with closing(ahead(zip(kept, self.detector.stream(item[0] for item in shown), strict=True))) as detected:
+            with closing(prefetch(zip(kept, self.detector.stream(item[0] for item in shown), strict=True))) as detected:
                 yield from detected
 
-    def _record(self, found: Detections, about: dict[str, Any], total: int | None) -> None:
+    def _record(self, found: Detections, image_fields: dict[str, Any], total: int | None) -> None:
         rows = zip(found.boxes.tolist(), found.scores.tolist(), found.labels.tolist(), strict=True)
         for (x1, y1, x2, y2), score, label in rows:
             box = [round(side, 2) for side in (x1, y1, x2 - x1, y2 - y1)]
             category = {"category_id": self._ids[label], "category": found.classes[label]}
             if self.detections:
                 self.results.write(b",\n")
-            self.results.write(json.dumps(about | category | {"bbox": box, "score": round(score, 6)}).encode())
+            self.results.write(json.dumps(image_fields | category | {"bbox": box, "score": round(score, 6)}).encode())
             self.detections += 1
         self.frames += 1
         self.advance(total)

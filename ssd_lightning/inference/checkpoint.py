@@ -1,4 +1,4 @@
-"""`best.ckpt`: one detector with all that it needs, in a file that is safe to open."""
+"""The format of `best.ckpt`, which holds one detector with all that it needs and is safe to open."""
 
 import io
 import pkgutil
@@ -23,7 +23,7 @@ _PACKAGES = ("ssd_lightning.model", "ssd_lightning.training")
 
 @dataclass
 class ModelMetadata:
-    """What a detector's file says of it.
+    """Everything in a detector's file other than its weights.
 
     Attributes:
         config: The run's config, which has the anchors and the input size.
@@ -43,18 +43,18 @@ class ModelMetadata:
     default_caps: dict[str, int] = field(default_factory=ORDINARY_CAPS.copy, kw_only=True)
 
     def for_evaluation(self) -> Config:
-        """The config without what only training reads, and with nothing to download."""
+        """Returns the config without what only training reads, and with nothing to download."""
         return without({key: self.config[key] for key in (*_FOR_EVALUATION, "seed")}, "data.download", "data.archives")
 
-    def vet(self, file: Path, version: object, trust: bool) -> None:
-        """Unless it is trusted, it may name only our own components, and only timm's own models."""
+    def validate(self, file: Path, version: object, trust: bool) -> None:
+        """Raises a `UserError` if the file is unreadable, or is not trusted and names a foreign class or model."""
         if version not in _READABLE:
             raise UserError(
                 f"{file} has format {version}, and this version reads up to {FORMAT}: upgrade ssd_lightning."
             )
-        whole = isinstance(self.config, dict) and isinstance(self.categories, dict) and "seed" in self.config
-        if not (whole and all(isinstance(self.config.get(key), dict) for key in (*_FOR_EVALUATION, "trainer"))):
-            raise damaged(file)
+        complete = isinstance(self.config, dict) and isinstance(self.categories, dict) and "seed" in self.config
+        if not (complete and all(isinstance(self.config.get(key), dict) for key in (*_FOR_EVALUATION, "trainer"))):
+            raise damaged_error(file)
         parts = self.for_evaluation()
         foreign = [target for key, target in targets(parts) if not _is_component(key, target)]
         foreign += [name for key in _FOR_EVALUATION if ":" in (name := str(parts[key].get("name")))]
@@ -64,6 +64,8 @@ class ModelMetadata:
 
 @dataclass
 class Checkpoint(ModelMetadata):
+    """A detector's weights with their metadata."""
+
     epoch: int
     head: dict[str, Tensor]
     backbone: dict[str, Tensor] | str  # its weights, or the checksum of a frozen one from the hub
@@ -73,24 +75,24 @@ class Checkpoint(ModelMetadata):
 
     @classmethod
     def load(cls, file: Path, trust: bool = False) -> "Checkpoint":
-        """One of ours, or the weights of one of torchvision's SSDs."""
+        """Loads a checkpoint of this package, or the weights of one of torchvision's SSDs."""
         if file.suffix.lower() == ".onnx":
             raise UserError(f"{file} is exported, so it can only predict and be scored: name its run's best.ckpt.")
         try:
             content = torch.load(file, map_location="cpu", weights_only=True)
             if "ssd_lightning" not in content:
-                from ssd_lightning.inference.torchvision_weights import converted
+                from ssd_lightning.inference.torchvision_weights import convert_state_dict
 
-                content = {"ssd_lightning": FORMAT} | converted(content)
+                content = {"ssd_lightning": FORMAT} | convert_state_dict(content)
             version = content["ssd_lightning"]
             checkpoint = cls(**without(content, "ssd_lightning")) if version in _READABLE else cls({}, {}, 0, 0, {}, "")
         except Exception:  # a damaged pickle can raise anything
-            raise damaged(file) from None
-        checkpoint.vet(file, version, trust)
+            raise damaged_error(file) from None
+        checkpoint.validate(file, version, trust)
         return checkpoint
 
     def built_backbone(self, config: Config) -> Backbone:
-        """With its weights. `config` is `for_evaluation()`, perhaps with changes."""
+        """Returns the backbone with its weights. `config` is `for_evaluation()`, perhaps with changes."""
         stored = not isinstance(self.backbone, str)
         given = {"pretrained": False} if stored and "pretrained" in config["backbone"] else {}
         backbone = build(config["backbone"], "backbone", size=config["data"]["size"], **given)
@@ -101,12 +103,14 @@ class Checkpoint(ModelMetadata):
         return backbone
 
     def fill(self, part: nn.Module, weights: dict[str, Tensor]) -> None:
+        """Loads some of the checkpoint's weights into a backbone or a head."""
         try:
             part.load_state_dict(weights)
         except RuntimeError:
             size = self.config["data"]["size"]
             raise UserError(
-                f"The checkpoint's weights do not fit at this data.size: it was trained at {size}."
+                f"The checkpoint's weights do not fit at this data.size: it was trained at {size}. "
+                "If the size is the same, a class of your own has changed its layers since."
             ) from None
 
 
@@ -116,11 +120,12 @@ def head_of(config: Config, backbone: Backbone, classes: int) -> MultiScaleHead:
     return MultiScaleHead(backbone.map_shapes, classes, anchors, design, coder, loss.background, loss.bias)
 
 
-def damaged(file: Path) -> UserError:
+def damaged_error(file: Path) -> UserError:
     return UserError(f"{file} is damaged, or is not a detector of ours: name a run's best.ckpt.")
 
 
 def save(content: Any, path: Path) -> None:
+    """Saves with `torch.save`, and replaces the file only once the new one is complete."""
     buffer = io.BytesIO()  # torch would hide a full disk behind an error of its own
     torch.save(content, buffer)
     with replacing(path) as file:
@@ -128,7 +133,7 @@ def save(content: Any, path: Path) -> None:
 
 
 def _is_component(key: str, target: str) -> bool:
-    """A part's settings are plain values, so no `_target_` belongs among them."""
+    """Returns whether this is one of the package's components, at a key where a component belongs."""
     if key == "data" or key not in _FOR_EVALUATION:
         return (key, target) == ("data", "ssd_lightning.data.DetectionDataModule")
     package, _, name = target.rpartition(".")

@@ -17,7 +17,8 @@ from ssd_lightning.errors import UserError
 from ssd_lightning.gpus import check_gpus
 from ssd_lightning.hardware import best_accelerator, best_precision
 from ssd_lightning.inference.checkpoint import Checkpoint
-from ssd_lightning.inference.exported import Exported, is_standard, open_detector
+from ssd_lightning.inference.exported import Exported, is_exportable, open_detector
+from ssd_lightning.inference.nms_caps import nms_config
 from ssd_lightning.model import NMS
 from ssd_lightning.pretrained import SHIPPED, locate
 from ssd_lightning.settings import pair
@@ -31,10 +32,11 @@ class Detector:
 
     Args:
         checkpoint: A run's folder, a `.ckpt` or `.onnx` file, torchvision's weights, or a pretrained detector's name.
-        device: Unset: a GPU if there is one.
-        trust: Let the checkpoint build classes that are not ours.
-        bfloat16: Compute in it where the hardware can, as training does. Boxes and NMS are float32 either way.
-        nms: `iou`, `score`, `candidates` and `top`, in place of the checkpoint's. Its `score` suits viewing.
+        device: The device to run on. By default it is a GPU if there is one.
+        trust: Whether the checkpoint may build classes from outside this package.
+        bfloat16: Whether to compute in bfloat16 where the hardware can. Boxes and NMS are float32 either way.
+        nms: A choice of the `nms` group, such as "soft", or a YAML file, in place of the checkpoint's NMS.
+        nms_options: Options of that NMS, such as `iou` and `top`. The default `score` is the one that suits viewing.
 
     Attributes:
         categories: The user's id for each class name, in the order of the labels.
@@ -46,42 +48,45 @@ class Detector:
         device: str | None = None,
         trust: bool = False,
         bfloat16: bool = True,
-        **nms: Any,
+        nms: str | Path | None = None,
+        **nms_options: Any,
     ) -> None:
-        card = open_detector(locate(checkpoint), trust)
-        self.categories, self.size = card.categories, pair(card.config["data"]["size"])
-        self.nms: NMS = build(card.config["nms"] | {"score": card.score} | nms, "nms")
-        where = _device(device or ("cpu" if isinstance(card, Exported) else best_accelerator()))
-        if isinstance(card, Exported) and where.type != "cpu":
+        opened = open_detector(locate(checkpoint), trust)
+        self.categories = opened.categories
+        self.size = pair(opened.config["data"]["size"])
+        self.nms: NMS = build(nms_config(opened, nms) | {"score": opened.score} | nms_options, "nms")
+        torch_device = _device(device or ("cpu" if isinstance(opened, Exported) else best_accelerator()))
+        if isinstance(opened, Exported) and torch_device.type != "cpu":
             raise UserError(f"An ONNX file runs on the CPU here: for device={device}, name its checkpoint.")
-        self.runtime = _quickest(card, self.nms, where, bfloat16 and best_precision(where.type) == "bf16-mixed")
-        self.batch_size = 1 if where.type == "cpu" else 16
+        use_bfloat16 = bfloat16 and best_precision(torch_device.type) == "bf16-mixed"
+        self.runtime = _quickest_runtime(opened, self.nms, torch_device, use_bfloat16)
+        self.batch_size = 1 if torch_device.type == "cpu" else 16
 
     @overload
     def __call__(self, images: ImageInput) -> Detections: ...
     @overload
     def __call__(self, images: list[Any] | tuple[Any, ...]) -> list[Detections]: ...
     def __call__(self, images: Any) -> Detections | list[Detections]:
-        """One image's detections in its pixels, best first; or a list of them, for a list or a batch.
+        """Returns one image's detections in its pixels, best first, or a list of them for a list or a batch.
 
         An image is a path, a PIL image, an RGB array [height, width, 3] or a tensor [3, height, width].
         """
         if isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4:
             return list(self.stream(images))
-        return self._batch([as_pixels(images)])[0]
+        return self._detect_batch([as_pixels(images)])[0]
 
     def stream(self, images: Iterable[ImageInput]) -> Iterator[Detections]:
-        """For any number of images, in constant memory."""
+        """Yields the detections of any number of images, in constant memory."""
         pixels = map(as_pixels, images)
         while batch := list(islice(pixels, self.batch_size)):
-            yield from self._batch(batch)
+            yield from self._detect_batch(batch)
 
-    def _batch(self, images: Sequence[np.ndarray]) -> list[Detections]:
+    def _detect_batch(self, images: Sequence[np.ndarray]) -> list[Detections]:
         found = self.runtime(np.stack([resize(image, self.size) for image in images]))
         sizes = torch.tensor([image.shape[1::-1] for image in images])
         found = replace(found.scaled(sizes), classes=tuple(self.categories))
-        each = [found[found.image == place] for place in range(len(images))]
-        return [replace(one, image=torch.zeros_like(one.image)) for one in each]
+        per_image = [found[found.image == index] for index in range(len(images))]
+        return [replace(detections, image=torch.zeros_like(detections.image)) for detections in per_image]
 
 
 def _device(name: str) -> torch.device:
@@ -93,26 +98,27 @@ def _device(name: str) -> torch.device:
         raise UserError(f"device={name} is not available here: use cpu, or leave it unset.") from None
 
 
-def _quickest(card: Checkpoint | Exported, nms: NMS, device: torch.device, half: bool) -> Runtime:
+def _quickest_runtime(opened: Checkpoint | Exported, nms: NMS, device: torch.device, bfloat16: bool) -> Runtime:
     """Returns the quickest runtime, which on a CPU is OpenVINO.
 
-    A user's own NMS runs only in torch, and a transformer in bfloat16 gains too little to repay its export.
+    Any NMS but the greedy one runs only in torch, and a transformer in bfloat16 gains too little to repay its export.
     """
-    size = pair(card.config["data"]["size"])
-    if isinstance(card, Exported):
-        from ssd_lightning.inference.compiled import Compiled
+    size = pair(opened.config["data"]["size"])
+    if isinstance(opened, Exported):
+        from ssd_lightning.inference.openvino_model import OpenVinoModel
 
-        return Compiled(card.runtime.model, nms, size, half)
-    from ssd_lightning.inference.network import InTorch, Network
+        opened.check_nms(nms)
+        return OpenVinoModel(opened.runtime.model, nms, size, bfloat16)
+    from ssd_lightning.inference.network import Network, TorchModel
 
-    network = Network(card)
-    gains_little = half and getattr(network.backbone.body, "transformer", False)
-    if device.type == "cpu" and is_standard(nms) and not gains_little:
-        from ssd_lightning.inference.compiled import Compiled
+    network = Network(opened)
+    gains_little = bfloat16 and getattr(network.backbone.body, "transformer", False)
+    if device.type == "cpu" and is_exportable(nms) and not gains_little:
         from ssd_lightning.inference.export import checked_graph
+        from ssd_lightning.inference.openvino_model import OpenVinoModel
 
         try:
-            return Compiled(checked_graph(network, nms).SerializeToString(), nms, size, half)
+            return OpenVinoModel(checked_graph(network, nms).SerializeToString(), nms, size, bfloat16)
         except (UserError, RuntimeError) as error:
             warnings.warn(f"It runs in torch, which is slower. {error}", stacklevel=3)
-    return InTorch(network, nms, device, half)
+    return TorchModel(network, nms, device, bfloat16)

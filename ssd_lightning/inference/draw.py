@@ -1,4 +1,4 @@
-"""Labelled boxes on an image, quickly enough for video."""
+"""Drawing labelled boxes on an image, quickly enough for video."""
 
 from functools import cache, lru_cache
 from importlib.util import find_spec
@@ -14,39 +14,44 @@ from ssd_lightning.structures import Detections
 
 
 def draw(image: ImageInput, detections: Detections) -> Image.Image:
-    """A copy of the image with its detections."""
-    return Image.fromarray(drawn(as_pixels(image), detections))
+    """Returns a copy of the image with its detections."""
+    return Image.fromarray(draw_on_array(as_pixels(image), detections))
 
 
-def drawn(pixels: np.ndarray, detections: Detections) -> np.ndarray:
-    """Lines and letters grow with the image. The best detection is drawn last, over the others."""
-    canvas, (height, width) = pixels.copy(), pixels.shape[:2]
-    letters, line = max(11, round(max(height, width) / 55)), max(1, round(max(height, width) / 400))
+def draw_on_array(pixels: np.ndarray, detections: Detections) -> np.ndarray:
+    """Returns an annotated copy of the pixels. Lines and text grow with the image, and the best detection is on top."""
+    canvas = pixels.copy()
+    height, width = pixels.shape[:2]
+    font_size = max(11, round(max(height, width) / 55))
+    line_width = max(1, round(max(height, width) / 400))
     order = detections[detections.scores.argsort()]
     rows = list(
         zip(order.boxes.round().int().tolist(), order.labels.tolist(), order.names, order.scores.tolist(), strict=True)
     )
     for (x1, y1, x2, y2), label, _, _ in rows:
-        cv2.rectangle(canvas, (x1, y1), (x2 - 1, y2 - 1), colour(label), line)
+        cv2.rectangle(canvas, (x1, y1), (x2 - 1, y2 - 1), colour(label), line_width)
     for (x1, y1, _, _), label, name, score in rows:
-        plate = np.hstack([_plate(text, label, letters) for text in (name, f"{score:.2f}")])[:height, :width]
-        top = min(y1 - len(plate) if y1 >= len(plate) else max(0, y1), height - len(plate))
-        left = max(0, min(x1 - line // 2, width - plate.shape[1]))
-        canvas[top : top + len(plate), left : left + plate.shape[1]] = plate
+        caption = np.hstack([_caption(text, label, font_size) for text in (name, f"{score:.2f}")])[:height, :width]
+        top = min(y1 - len(caption) if y1 >= len(caption) else max(0, y1), height - len(caption))
+        left = max(0, min(x1 - line_width // 2, width - caption.shape[1]))
+        canvas[top : top + len(caption), left : left + caption.shape[1]] = caption
     return canvas
 
 
 @lru_cache(maxsize=2048)
-def _plate(text: str, label: int, letters: int) -> np.ndarray:
-    font, margin, text = _font(letters), round(letters / 5), " ".join(text.split())
-    plate = Image.new("RGB", (round(font.getlength(text)) + 2 * margin, round(1.3 * letters)), colour(label))
-    ImageDraw.Draw(plate).text((margin, plate.height / 2), text, "black", font, "lm")
-    return np.asarray(plate)
+def _caption(text: str, label: int, font_size: int) -> np.ndarray:
+    """Returns the pixels of some text on its class's colour."""
+    font = _font(font_size)
+    margin = round(font_size / 5)
+    text = " ".join(text.split())
+    caption = Image.new("RGB", (round(font.getlength(text)) + 2 * margin, round(1.3 * font_size)), colour(label))
+    ImageDraw.Draw(caption).text((margin, caption.height / 2), text, "black", font, "lm")
+    return np.asarray(caption)
 
 
 @cache
-def _font(letters: int) -> ImageFont.FreeTypeFont:
-    """Matplotlib's, which has far more alphabets than Pillow's own."""
+def _font(font_size: int) -> ImageFont.FreeTypeFont:
+    """Returns Matplotlib's font, which has far more alphabets than Pillow's own."""
     spec = find_spec("matplotlib")
     assert spec and spec.origin
-    return ImageFont.truetype(Path(spec.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf", letters)
+    return ImageFont.truetype(Path(spec.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf", font_size)

@@ -31,8 +31,8 @@ def _reconstructed(metadata: ModelMetadata, visited: set[str]) -> list[int]:
         with suppress(UserError):
             ancestor = Checkpoint.load(Path(parent))
             images = ancestor.trained_on or _reconstructed(ancestor, visited | {parent})
-    settings = metadata.for_evaluation()["data"]
-    if "root" in settings:  # published weights name no data set
+    data_config = metadata.for_evaluation()["data"]
+    if "root" in data_config:  # published weights name no data set
         with suppress(UserError):
-            images = build(settings, "data", held_out=metadata.held_out, trained_on=images).catalog.trained_on()
+            images = build(data_config, "data", held_out=metadata.held_out, trained_on=images).catalog.trained_on()
     return images

@@ -1,4 +1,4 @@
-"""A checkpoint's detector in torch."""
+"""Running a checkpoint's detector in torch."""
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from ssd_lightning.structures import Detections
 
 
 class Network(nn.Module):
-    """From uint8 RGB images of its size, [B, height, width, 3], to boxes [B, A, 4] and scores [B, A, C]."""
+    """Turns uint8 RGB images of its size, [B, height, width, 3], into boxes [B, A, 4] and scores [B, A, C]."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__()
@@ -28,15 +28,19 @@ class Network(nn.Module):
         return predictions.boxes, predictions.scores
 
 
-class InTorch:
-    def __init__(self, network: Network, nms: NMS, device: torch.device, half: bool) -> None:
-        self.nms, self.device, self.half = nms, device, half
-        layout = best_memory_format(device.type, "bf16-mixed" if half else "32-true")
+class TorchModel:
+    """Runs a network and NMS in torch, on any device."""
+
+    def __init__(self, network: Network, nms: NMS, device: torch.device, bfloat16: bool) -> None:
+        self.nms = nms
+        self.device = device
+        self.bfloat16 = bfloat16
+        layout = best_memory_format(device.type, "bf16-mixed" if bfloat16 else "32-true")
         self.network = network.to(device, memory_format=layout)  # type: ignore[call-overload]
 
     @torch.no_grad()
     def __call__(self, images: np.ndarray) -> Detections:
-        with torch.autocast(self.device.type, torch.bfloat16, self.half):
+        with torch.autocast(self.device.type, torch.bfloat16, self.bfloat16):
             boxes, scores = self.network(torch.from_numpy(images).to(self.device))
         found = self.nms(boxes, scores)
         return Detections(*(column.cpu() for column in (found.boxes, found.scores, found.labels, found.image)))

@@ -1,6 +1,7 @@
 """The default `nms.top` and `nms.candidates`, which grow with the most crowded image of the data."""
 
 from collections.abc import Collection, Iterable
+from pathlib import Path
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from ssd_lightning.config import Config
 from ssd_lightning.data.records import Records
 from ssd_lightning.evaluation.caps import detection_cap
 from ssd_lightning.inference.checkpoint import ORDINARY_CAPS, ModelMetadata
+from ssd_lightning.inference.choices import read_choice
 
 _CANDIDATES_PER_DETECTION = ORDINARY_CAPS["candidates"] // ORDINARY_CAPS["top"]
 
@@ -34,3 +36,13 @@ def raised_caps(
         if nms.get(key) == default and cap > default and f"nms.{key}" not in typed and "nms" not in typed:
             raised[key] = cap
     return raised
+
+
+def nms_config(metadata: ModelMetadata, choice: str | Path | None) -> Config:
+    """Returns the detector's own NMS config, or that of `choice` with the caps that the detector's data called for."""
+    if choice is None:
+        return metadata.config["nms"]
+    chosen = read_choice("nms", choice)
+    if "_target_" not in chosen:
+        chosen = read_choice("nms", "greedy") | chosen
+    return chosen | raised_caps(chosen, metadata.default_caps, None, ())

@@ -1,16 +1,15 @@
-"""The weights of torchvision's SSD300 and SSDLite320, as a checkpoint of our own modules."""
+"""Converting the weights of torchvision's SSD300 and SSDLite320 to a checkpoint of this package's modules."""
 
 from collections.abc import Mapping
-from importlib.resources import files
 from typing import Any
 
 import torch
-import yaml
 from torch import Tensor
 from torchvision.models.detection import SSD300_VGG16_Weights
 
-from ssd_lightning.config import Config, build, without
+from ssd_lightning.config import Config, build
 from ssd_lightning.inference.checkpoint import ORDINARY_CAPS, head_of
+from ssd_lightning.inference.choices import read_choice
 from ssd_lightning.model import Anchors
 
 # Their modules hold the same tensors as ours, in this order of their names' parts.
@@ -20,13 +19,13 @@ _ORDER = (
 )
 
 
-def converted(state: Mapping[str, Tensor]) -> dict[str, Any]:
-    """A `Checkpoint`'s fields. It raises whatever it may if these are not the weights of either model."""
+def convert_state_dict(state: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Returns the fields of a `Checkpoint`. It may raise any exception if these are the weights of neither model."""
     vgg = "backbone.scale_weight" in state
     names = sorted(state, key=lambda name: [int(p) if p.isdigit() else _ORDER.index(p) for p in name.split(".")])
     config = _ssd300() if vgg else _ssdlite(reduced_tail=len(state["backbone.features.1.3.0.weight"]) == 480)
     for group, choice in (("matcher", "ssd"), ("coder", "ssd"), ("loss", "multibox")):
-        config[group] = _choice(group, choice)
+        config[group] = read_choice(group, choice)
     config |= {"seed": 0, "trainer": {"precision": "auto"}}
     config["data"]["_target_"] = "ssd_lightning.data.DetectionDataModule"
     config["nms"] = {"_target_": "ssd_lightning.model.NMS"} | ORDINARY_CAPS | config["nms"]
@@ -51,24 +50,22 @@ def converted(state: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 def _ssd300() -> Config:
-    parts = {"backbone": _choice("backbone", "vgg16"), "head": _choice("head", "plain")}
-    return parts | {"anchors": _choice("anchors", "ssd300_coco"), "data": {"size": 300}, "nms": {"iou": 0.45}}
+    parts = {"backbone": read_choice("backbone", "vgg16"), "head": read_choice("head", "plain")}
+    return parts | {"anchors": read_choice("anchors", "ssd300_coco"), "data": {"size": 300}, "nms": {"iou": 0.45}}
 
 
 def _ssdlite(reduced_tail: bool) -> Config:
-    backbone = _choice("backbone", "mobilenet_v3") | {"reduced_tail": reduced_tail, "eps": 0.001}
-    parts = {"backbone": backbone, "head": _choice("head", "depthwise"), "anchors": _choice("anchors", "ssdlite320")}
+    backbone = read_choice("backbone", "mobilenet_v3") | {"reduced_tail": reduced_tail, "eps": 0.001}
+    parts = {
+        "backbone": backbone,
+        "head": read_choice("head", "depthwise"),
+        "anchors": read_choice("anchors", "ssdlite320"),
+    }
     return parts | {"data": {"size": 320}, "nms": {"iou": 0.55, "score": 0.001, "top": 300}}
 
 
-def _choice(group: str, name: str) -> Config:
-    node = yaml.safe_load(files("ssd_lightning.conf").joinpath(group, f"{name}.yaml").read_text(encoding="utf-8"))
-    inherited = {key: value for base in node.get("defaults", []) for key, value in _choice(group, base).items()}
-    return inherited | without(node, "defaults")
-
-
 def _clipped(spec: Anchors) -> Config:
-    """torchvision clips its boxes' widths and heights to the image's."""
+    """Returns the anchor keys that clip each box's width and height to the image's, as torchvision does."""
     shapes = [spec.shapes(level).clamp(max=1).T for level in range(len(spec.grids))]
     return {
         "k": spec.ks,
@@ -78,7 +75,7 @@ def _clipped(spec: Anchors) -> Config:
 
 
 def _categories(columns: int) -> dict[str, int]:
-    """COCO's ids have gaps, whose columns take part in the softmax all the same."""
+    """Returns the id of each class name. The gaps in COCO's ids are kept, since they take part in the softmax."""
     names = SSD300_VGG16_Weights.COCO_V1.meta["categories"]
     names = names if len(names) == columns else ["N/A"] * columns
     return {f"class {number}" if name == "N/A" else name: number for number, name in enumerate(names) if number}

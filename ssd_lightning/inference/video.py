@@ -23,7 +23,7 @@ class Frame(NamedTuple):
 
 
 class Reader(ExitStack):
-    """Gives a video's frames.
+    """Reads a video's frames, turned upright.
 
     Attributes:
         damage: Once it has been read, what was wrong with the file, if anything.
@@ -43,10 +43,12 @@ class Reader(ExitStack):
         self.audio: Any = next(iter(self._file.streams.audio), None)
         self.rate = _fraction(self.video.guessed_rate or self.video.average_rate or 25)
         self.time_base = _fraction(self.video.time_base)
-        self.damage, self.last_sound = "", list[Any]()
+        self.damage = ""
+        self.last_sound: list[Any] = []
 
     def frames(self) -> Iterator[Frame]:
-        step, to_rgb = max(1, round(1 / (self.rate * self.time_base))), VideoReformatter()
+        step = max(1, round(1 / (self.rate * self.time_base)))
+        to_rgb = VideoReformatter()
         last, end = None, 0
         for frame in self._decoded():
             in_order = frame.pts is not None and (last is None or frame.pts > last)
@@ -79,17 +81,19 @@ class Reader(ExitStack):
 
 
 class Writer(ExitStack):
-    """Frames with an odd side gain a row or a column, which the H.264 that browsers play needs."""
+    """Writes frames as H.264. A frame with an odd side gains a row or a column, as browsers require."""
 
     def __init__(self, path: Path, reader: Reader, size: tuple[int, int]) -> None:
         """`size` is the first frame's height and width."""
         super().__init__()
         self._file = self.enter_context(av.open(f"file:{path}", "w", "mp4", options={"movflags": "+faststart"}))
-        self._reader, self._to_yuv = reader, VideoReformatter()
+        self._reader = reader
+        self._to_yuv = VideoReformatter()
         self._video: Any = self._file.add_stream("libx264", reader.rate, {"preset": "superfast", "crf": "22"})
         codec = self._video.codec_context
         codec.height, codec.width = (side + side % 2 for side in size)
-        codec.pix_fmt, codec.time_base, self._video.time_base = "yuv420p", reader.time_base, reader.time_base
+        codec.pix_fmt = "yuv420p"
+        codec.time_base = self._video.time_base = reader.time_base
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
         codec.max_b_frames = 0  # so that packets leave in the order of their durations
         if shape := reader.video.sample_aspect_ratio:
@@ -98,36 +102,41 @@ class Writer(ExitStack):
         self._durations: dict[int, int] = {}
         self._audio: Any = None
         if reader.audio:
-            self._copies = reader.audio.codec_context.codec.canonical_name == "aac"  # which every browser plays
+            self._copies_audio = reader.audio.codec_context.codec.canonical_name == "aac"  # which every browser plays
             add = self._file.add_stream_from_template
-            self._audio = add(reader.audio) if self._copies else self._file.add_stream("aac", 48000, layout="stereo")
+            self._audio = (
+                add(reader.audio) if self._copies_audio else self._file.add_stream("aac", 48000, layout="stereo")
+            )
 
     def write(self, frame: Frame, pixels: np.ndarray) -> None:
-        self._sound(frame.sound)
+        self._write_sound(frame.sound)
         if pixels.shape[0] % 2 or pixels.shape[1] % 2:
             pixels = np.pad(pixels, ((0, pixels.shape[0] % 2), (0, pixels.shape[1] % 2), (0, 0)), "edge")
-        codec, rgb = self._video.codec_context, av.VideoFrame.from_numpy_buffer(pixels)
+        codec = self._video.codec_context
+        rgb = av.VideoFrame.from_numpy_buffer(pixels)
         yuv = self._to_yuv.reformat(
             rgb, codec.width, codec.height, "yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG", threads=1
         )
-        yuv.pts, yuv.time_base, self._durations[frame.pts] = frame.pts, self._reader.time_base, frame.duration
-        self._pictures(yuv)
+        yuv.pts = frame.pts
+        yuv.time_base = self._reader.time_base
+        self._durations[frame.pts] = frame.duration
+        self._write_video(yuv)
 
     def finish(self) -> None:
-        self._pictures(None)
-        self._sound(self._reader.last_sound)
-        if self._audio and not self._copies:
+        self._write_video(None)
+        self._write_sound(self._reader.last_sound)
+        if self._audio and not self._copies_audio:
             self._file.mux(self._audio.encode(None))
 
-    def _pictures(self, frame: Any) -> None:
+    def _write_video(self, frame: Any) -> None:
         for packet in self._video.encode(frame):
             packet.duration = self._durations.pop(packet.pts)
             self._file.mux(packet)
 
-    def _sound(self, packets: list[Any]) -> None:
+    def _write_sound(self, packets: list[Any]) -> None:
         for packet in packets:
             try:
-                if self._copies:
+                if self._copies_audio:
                     packet.stream = self._audio
                     self._file.mux(packet)
                 else:

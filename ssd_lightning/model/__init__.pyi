@@ -10,9 +10,11 @@ from .designs import FusedHead as FusedHead
 from .designs import PlainHead as PlainHead
 from .designs import TutorialHead as TutorialHead
 from .head import MultiScaleHead as MultiScaleHead
-from .head import Predictions as Predictions
 from .mobilenet import SSDLiteMobileNet as SSDLiteMobileNet
 from .nms import NMS as NMS
+from .nms import ClassAgnosticNMS as ClassAgnosticNMS
+from .nms import SoftNMS as SoftNMS
+from .predictions import Predictions as Predictions
 from .pyramid import HeadDesign as HeadDesign
 from .pyramid import MapShape as MapShape
 from .vgg import SSDVGG16 as SSDVGG16

@@ -24,7 +24,7 @@ class Anchors:
         grids: Cells per side at each scale, finest first. An entry may be (rows, columns).
         k: Boxes per cell, for all grids or for each: a square, for even `k` a larger square, then pairs
             with ratios r and 1/r for r = 2, 3, 4...
-        zoom: A box's size in cells, at most the image. The larger square is sqrt(2) times that.
+        zoom: A box's side, counted in cells of its grid and at most the image. The larger square is sqrt(2) times that.
         scales: In place of `zoom`, each grid's size. The larger square is the geometric mean of it and the
             next, so one more may follow the last grid's. An entry may list a size for each of its `k` boxes.
         ratios: In place of those that `k` gives, each box's width over height: one list, or one for each grid.
@@ -46,7 +46,8 @@ class Anchors:
             raise UserError(f"should list the finest grid first, not {list(self.grids)}.", "grids")
         lists = {"k": self.ks, "scales": self.scales, "ratios": self._ratios, "steps": self.steps}
         for key, values in lists.items():
-            if values is not None and len(values) not in (count, count + (key == "scales")):
+            allowed_lengths = (count, count + 1) if key == "scales" else (count,)
+            if values is not None and len(values) not in allowed_lengths:
                 raise UserError(f"should have an entry for each of the {count} grids, not {len(values)}.", key)
         for key in ("scales", "ratios"):
             for entry, k in zip(lists[key] or (), self.ks, strict=False):
@@ -59,20 +60,21 @@ class Anchors:
 
     @property
     def cells(self) -> list[tuple[int, int]]:
-        """(rows, columns) of each grid."""
+        """The rows and columns of each grid."""
         return [pair(grid) for grid in self.grids]
 
     @property
     def ks(self) -> list[int]:
+        """The number of default boxes per cell in each grid."""
         return [self.k] * len(self.grids) if isinstance(self.k, int) else list(self.k)
 
     @property
     def counts(self) -> list[int]:
-        """Default boxes in each grid."""
+        """The number of default boxes in each grid."""
         return [rows * columns * k for (rows, columns), k in zip(self.cells, self.ks, strict=True)]
 
     def boxes(self) -> Tensor:
-        """[A, 4], by grid, row, column and shape: the order of the head's outputs."""
+        """Returns the default boxes, [A, 4], by grid, row, column and shape: the order of the head's outputs."""
         grids = []
         for level, (rows, columns) in enumerate(self.cells):
             cell = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(-1)
@@ -82,25 +84,25 @@ class Anchors:
         return boxes.clamp(0, 1) if self.border == "clip" else boxes
 
     def step(self, level: int) -> tuple[float, float]:
-        """The distance between a grid's centres, across and down."""
+        """Returns the distance between a grid's centres, across and down."""
         rows, columns = self.cells[level]
         return (self.steps[level], self.steps[level]) if self.steps else (1 / columns, 1 / rows)
 
     def describe(self) -> list[dict[str, Any]]:
-        """Every shape of every grid, in order."""
+        """Returns a table with a row for each box shape of each grid, in order."""
         return [
-            {"grid": f"{rows}x{columns}", "shape": place + 1, "width": round(width, 4), "height": round(height, 4)}
+            {"grid": f"{rows}x{columns}", "shape": index + 1, "width": round(width, 4), "height": round(height, 4)}
             for level, (rows, columns) in enumerate(self.cells)
-            for place, (width, height) in enumerate(self.shapes(level).tolist())
+            for index, (width, height) in enumerate(self.shapes(level).tolist())
         ]
 
     def shape_of_boxes(self) -> Tensor:
-        """[A], each box's place in `describe()`."""
+        """Returns each default box's row in `describe()`, [A]."""
         grids = zip(torch.arange(sum(self.ks)).split(self.ks), self.cells, strict=True)
         return torch.cat([shapes.repeat(math.prod(cells)) for shapes, cells in grids])
 
     def shapes(self, level: int) -> Tensor:
-        """[k, 2], the widths and heights of one cell's boxes."""
+        """Returns the widths and heights of one cell's boxes, [k, 2]."""
         k = self.ks[level]
         pairs = [ratio for r in range(2, 2 + (k - 1) // 2) for ratio in (r, 1 / r)]
         ratios = self._ratios[level] if self._ratios else [1.0] * (k - len(pairs)) + pairs
@@ -150,22 +152,22 @@ class DefaultBoxes(nn.Module):
     def __len__(self) -> int:
         return len(self.usable)
 
-    def at(self, places: Tensor) -> Self:
-        """Some of the boxes."""
+    def at(self, idxs: Tensor) -> Self:
+        """Returns the default boxes with these indices."""
         some = copy.copy(self)
-        some._buffers = {name: buffer.index_select(0, places) for name, buffer in self.named_buffers()}
+        some._buffers = {name: buffer.index_select(0, idxs) for name, buffer in self.named_buffers()}
         return some
 
     def masked(self, values: Tensor, fill: float) -> Tensor:
-        """Values for the boxes, [..., A], with `fill` for those that are not usable."""
+        """Returns the values, [..., A], with `fill` for the boxes that are not usable."""
         return values.where(self.usable, fill) if self.spec.border == "ignore" else values
 
     @property
     def boxes(self) -> Tensor:
-        """[A, 4]"""
+        """The corners of each box, [A, 4], in fractions of the image."""
         return self.bits.view(torch.float32)[:, :4]
 
     @property
     def cell(self) -> Tensor:
-        """[A, 2], the width and height of each box's cell."""
+        """The width and height of each box's cell, [A, 2]."""
         return self.bits.view(torch.float32)[:, 4:]

@@ -1,4 +1,4 @@
-"""Backbones turn images into maps. This file has their base class, and the one that wraps any timm model."""
+"""The base class of backbones, which turn images into feature maps, and the one that wraps any timm model."""
 
 import hashlib
 from collections.abc import Collection, Iterable, Sequence
@@ -18,15 +18,15 @@ from ssd_lightning.structures import FeatureMaps
 
 
 class Backbone(nn.Module):
-    """Normalises uint8 RGB images of one size and gives `body`'s maps of them, finest first.
+    """Normalises uint8 RGB images of one size and gives `body`'s feature maps of them, finest first.
 
     `body` returns a list of feature maps, or yields them one by one. A body that yields them is run only as far as
-    the last map that is asked for.
+    the last one that is asked for.
 
     Attributes:
         map_shapes: The shapes of the feature maps, measured by running the body once.
-        name: For people.
-        from_hub: Its weights are the published ones for good, so a checkpoint need not hold them.
+        name: The name that is shown in messages and reports.
+        from_hub: Whether its weights are the published ones and never change, so that a checkpoint need not hold them.
     """
 
     mean: Tensor
@@ -42,8 +42,12 @@ class Backbone(nn.Module):
         std: Sequence[float] = IMAGENET_DEFAULT_STD,
     ) -> None:
         super().__init__()
-        self.body, self.size, self.frozen, self.from_hub = body, pair(size), frozen, frozen and pretrained
-        self.name, self.pretrained = type(self).__name__, pretrained
+        self.body = body
+        self.size = pair(size)
+        self.frozen = frozen
+        self.pretrained = pretrained
+        self.from_hub = frozen and pretrained
+        self.name = type(self).__name__
         self.register_buffer("mean", 255 * torch.tensor(mean).view(1, 3, 1, 1))
         self.register_buffer("std", 255 * torch.tensor(std).view(1, 3, 1, 1))
         try:
@@ -58,8 +62,8 @@ class Backbone(nn.Module):
     def forward(self, images: Tensor, taps: Collection[int] | None = None) -> FeatureMaps:
         """Returns the feature maps whose indices are in `taps`, or all. The stages after the last one are not run."""
         images = images.to(self.mean.dtype, copy=True).sub_(self.mean).div_(self.std)
-        maps = self._first_maps(images, None if taps is None else max(taps) + 1)
-        return {index: map_ for index, map_ in enumerate(maps) if taps is None or index in taps}
+        feature_maps = self._first_feature_maps(images, None if taps is None else max(taps) + 1)
+        return {index: each for index, each in enumerate(feature_maps) if taps is None or index in taps}
 
     def parameters_for(self, taps: Collection[int]) -> list[nn.Parameter]:
         """Returns the parameters that the feature maps in `taps` depend on, frozen or not."""
@@ -70,25 +74,28 @@ class Backbone(nn.Module):
         return super().train(mode and not self.frozen)
 
     def checksum(self) -> str:
-        """Of the weights as float32, whatever their device and memory format."""
+        """Returns a hash of the weights as float32, whatever their device and memory format."""
         total = hashlib.sha256()
         for tensor in self.state_dict().values():
             total.update(tensor.detach().cpu().float().contiguous().numpy().data)
         return total.hexdigest()
 
-    def _first_maps(self, images: Tensor, count: int | None) -> Iterable[Tensor]:
+    def _first_feature_maps(self, images: Tensor, count: int | None) -> Iterable[Tensor]:
         return islice(self.body(images), count)
 
     def _measure(self) -> tuple[list[MapShape], list[set[str]]]:
-        """Runs the body once. Returns each map's shape, and the names of the parameters that it depends on."""
+        """Runs the body once. Returns each feature map's shape, and the names of the parameters that it depends on."""
         weights = {
             name: weight.detach().requires_grad_(weight.is_floating_point()) for name, weight in self.named_parameters()
         }
         # Only the structure of the graph is needed, so no activation is kept for a backward pass.
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda nothing: nothing):
-            maps = torch.func.functional_call(self.eval(), weights, torch.zeros(1, 3, *self.size)).values()
-        shapes = [MapShape(map_.shape[1], (map_.shape[2], map_.shape[3])) for map_ in maps]
-        names = [{name for name, weight in weights.items() if weight in leaves} for leaves in map(_leaves, maps)]
+            feature_maps = torch.func.functional_call(self.eval(), weights, torch.zeros(1, 3, *self.size)).values()
+        shapes = [MapShape(each.shape[1], (each.shape[2], each.shape[3])) for each in feature_maps]
+        names = []
+        for feature_map in feature_maps:
+            leaves = _leaves(feature_map)
+            names.append({name for name, weight in weights.items() if weight in leaves})
         return shapes, names
 
 
@@ -99,8 +106,8 @@ class TimmBackbone(Backbone):
         name: timm's name for it.
         pretrained: Start from the published weights.
         frozen: Never train it. The variants of a sweep share a frozen backbone.
-        layers: The stages, or a ViT's blocks, to take maps from. Maps of one size are joined. Unset: every stage, or
-            the last block and the one at two thirds of the depth.
+        layers: The stages, or a ViT's blocks, to take feature maps from. Those of one size are concatenated.
+            The default is every stage, or the last block and the one at two thirds of the depth.
         size: The input's size.
     """
 
@@ -117,11 +124,11 @@ class TimmBackbone(Backbone):
         try:
             body = TimmFeatures(name, pretrained, layers, pair(size))
         except BUILD_ERRORS as error:
-            raise _diagnosis(name, layers, size, error) from None
+            raise _build_error(name, layers, size, error) from None
         try:
             super().__init__(body, size, frozen, pretrained, body.published["mean"], body.published["std"])
         except UserError as error:
-            raise _diagnosis(name, layers, size, error.__cause__ or error) from None
+            raise _build_error(name, layers, size, error.__cause__ or error) from None
         self.name = name
 
     def _measure(self) -> tuple[list[MapShape], list[set[str]]]:
@@ -131,11 +138,11 @@ class TimmBackbone(Backbone):
             cast(TimmFeatures, self.body).round_size()
             return super()._measure()
 
-    def _first_maps(self, images: Tensor, count: int | None) -> Iterable[Tensor]:
+    def _first_feature_maps(self, images: Tensor, count: int | None) -> Iterable[Tensor]:
         return self.body(images, count)
 
 
-def _diagnosis(name: str, layers: Sequence[int] | None, size: Size, error: BaseException) -> UserError:
+def _build_error(name: str, layers: Sequence[int] | None, size: Size, error: BaseException) -> UserError:
     """Returns the error for a timm model that has failed. It blames the size only if the published size works."""
     _, height, width = outline_of(name, layers).pretrained_cfg["input_size"]
     reason = " ".join(str(error).split())[:200]

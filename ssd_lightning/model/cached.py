@@ -7,10 +7,12 @@ T = TypeVar("T")
 
 
 class cached_property(Generic[T]):
-    """That of functools takes a lock before Python 3.12, which breaks the compiled graph."""
+    """Replaces `functools.cached_property`, whose lock before Python 3.12 breaks a compiled graph."""
 
     def __init__(self, function: Callable[[Any], T]) -> None:
-        self.function, self.name, self.__doc__ = function, function.__name__, function.__doc__
+        self.function = function
+        self.name = function.__name__
+        self.__doc__ = function.__doc__
 
     def __get__(self, instance: Any, owner: type | None = None) -> T:
         if instance is None:

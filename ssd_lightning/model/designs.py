@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchvision.ops import Conv2dNormActivation
 
 from ssd_lightning.model.dropout import Dropout
-from ssd_lightning.model.pyramid import Cells, HeadDesign, MapShape, approach
+from ssd_lightning.model.pyramid import Cells, HeadDesign, MapShape, resize_and_stride
 from ssd_lightning.settings import BelowOne, Count, component
 
 Widths = Annotated[Sequence[Annotated[int, Field(ge=2)]], Field(min_length=1)]
@@ -18,13 +18,13 @@ Widths = Annotated[Sequence[Annotated[int, Field(ge=2)]], Field(min_length=1)]
 
 @component
 class PlainHead(HeadDesign):
-    """The paper's: a 1x1 and a 3x3 convolution make each extra map, and one convolution predicts.
+    """The paper's head: a 1x1 and a 3x3 convolution make each extra feature map, and one convolution predicts.
 
     Attributes:
-        channels: Of each extra map; the last repeats.
-        batch_norm: Normalise the extra layers.
+        channels: The channels of each extra feature map. The last value repeats.
+        batch_norm: Whether the extra layers have BatchNorm.
         unpadded: Go from 5 cells to 3, and from 3 to 1, by leaving out the padding and not by striding.
-        kernel: Of the predicting convolutions.
+        kernel: The kernel size of the predictors.
     """
 
     channels: Widths = (512, 256)
@@ -35,7 +35,8 @@ class PlainHead(HeadDesign):
     def derive(self, source: MapShape, cells: Cells, depth: int) -> tuple[nn.Module, int]:
         width = self.channels[min(depth, len(self.channels) - 1)]
         conv = partial(Conv2dNormActivation, norm_layer=nn.BatchNorm2d if self.batch_norm else None)
-        (resize, stride), padding = approach(source.cells, cells), 1
+        resize, stride = resize_and_stride(source.cells, cells)
+        padding = 1
         if self.unpadded and set(zip(source.cells, cells, strict=True)) <= {(5, 3), (3, 1)}:
             resize, stride, padding = nn.Identity(), 1, 0
         layers = resize, conv(source.channels, width // 2, 1), conv(width // 2, width, 3, stride, padding)
@@ -47,13 +48,18 @@ class PlainHead(HeadDesign):
 
 @component
 class DepthwiseHead(HeadDesign):
-    """SSDLite's: every 3x3 convolution is depthwise. `channels` are those of each extra map; the last repeats."""
+    """SSDLite's head, in which every 3x3 convolution is depthwise.
+
+    Attributes:
+        channels: The channels of each extra feature map. The last value repeats.
+    """
 
     channels: Widths = (512, 256, 256, 128)
 
     def derive(self, source: MapShape, cells: Cells, depth: int) -> tuple[nn.Module, int]:
         width = self.channels[min(depth, len(self.channels) - 1)]
-        half, (resize, stride) = width // 2, approach(source.cells, cells)
+        half = width // 2
+        resize, stride = resize_and_stride(source.cells, cells)
         layers = _lite(source.channels, half, 1), _lite(half, half, 3, stride, groups=half), _lite(half, width, 1)
         return nn.Sequential(resize, *layers), width
 
@@ -63,7 +69,7 @@ class DepthwiseHead(HeadDesign):
 
 @component
 class TutorialHead(HeadDesign):
-    """The tutorial's: blocks of convolution, ReLU, BatchNorm and dropout, one on the backbone and one per map."""
+    """The tutorial's head: blocks of convolution, ReLU, BatchNorm and dropout, on the backbone and for each level."""
 
     channels: Count = 256
     input_dropout: BelowOne = 0.25
@@ -73,7 +79,7 @@ class TutorialHead(HeadDesign):
         return nn.Sequential(nn.ReLU(), Dropout(self.input_dropout), self._block(channels, 1)), self.channels
 
     def derive(self, source: MapShape, cells: Cells, depth: int) -> tuple[nn.Module, int]:
-        resize, stride = approach(source.cells, cells)
+        resize, stride = resize_and_stride(source.cells, cells)
         return nn.Sequential(resize, self._block(source.channels, stride)), self.channels
 
     def predictor(self, channels: int, outputs: int) -> nn.Module:
@@ -86,9 +92,11 @@ class TutorialHead(HeadDesign):
 
 @component
 class FusedHead(HeadDesign):
-    """Narrow maps of one width, each with the coarser ones added, so that fine grids see the deepest features.
+    """An FPN-style head: each level has the coarser ones added to it, so that fine grids see the deepest features.
 
-    `dropout` drops whole channels of the backbone's maps.
+    Attributes:
+        channels: The channels of every level.
+        dropout: The probability of dropping a whole channel of the backbone's feature maps.
     """
 
     channels: Count = 128
@@ -99,7 +107,7 @@ class FusedHead(HeadDesign):
         return nn.Sequential(nn.Dropout2d(self.dropout), project), self.channels
 
     def derive(self, source: MapShape, cells: Cells, depth: int) -> tuple[nn.Module, int]:
-        resize, stride = approach(source.cells, cells)
+        resize, stride = resize_and_stride(source.cells, cells)
         return nn.Sequential(resize, Conv2dNormActivation(self.channels, self.channels, 3, stride)), self.channels
 
     def neck(self, channels: Sequence[int]) -> nn.Module:
@@ -110,15 +118,17 @@ class FusedHead(HeadDesign):
 
 
 class _TopDown(nn.Module):
+    """Adds the upsampled coarser levels to each level, and passes each sum through a 3x3 convolution."""
+
     def __init__(self, channels: Sequence[int]) -> None:
         super().__init__()
         self.blend = nn.ModuleList(Conv2dNormActivation(width, width, 3) for width in channels)
 
-    def forward(self, maps: list[Tensor]) -> list[Tensor]:
-        fused = [maps[-1]]
-        for map_ in reversed(maps[:-1]):
-            fused.insert(0, map_ + F.interpolate(fused[0], map_.shape[2:], mode="nearest-exact"))
-        return [blend(map_) for blend, map_ in zip(self.blend, fused, strict=True)]
+    def forward(self, levels: list[Tensor]) -> list[Tensor]:
+        fused = [levels[-1]]
+        for level in reversed(levels[:-1]):
+            fused.insert(0, level + F.interpolate(fused[0], level.shape[2:], mode="nearest-exact"))
+        return [blend(level) for blend, level in zip(self.blend, fused, strict=True)]
 
 
 _lite = partial(

@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 
 class Dropout(nn.Dropout):
-    """torch draws a CPU mask one number at a time, which can cost a small head a third of its step.
+    """Dropout that draws four elements of its mask from each random 64-bit number, so `p` is met to 1/65,536.
 
-    This cuts each random 64-bit number into four, so `p` is met to within 1/65,536.
+    On a CPU torch draws one number for each element, which can cost a small head a third of its step.
     """
 
     def forward(self, input: Tensor) -> Tensor:

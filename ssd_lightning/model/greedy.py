@@ -15,7 +15,7 @@ from ssd_lightning.errors import describe
 
 
 def greedy(boxes: Tensor, scores: Tensor, iou: float, top: int) -> Tensor:
-    """[B, top], the places of each image's surviving boxes, best first and padded with -1.
+    """Returns the indices of each image's surviving boxes, [B, top], best first and padded with -1.
 
     Args:
         boxes: [B, N, 4], float32.
@@ -25,13 +25,13 @@ def greedy(boxes: Tensor, scores: Tensor, iou: float, top: int) -> Tensor:
 
 
 def _with_openvino(boxes: Tensor, scores: Tensor, iou: float, top: int) -> Tensor:
-    """Its kernel is vectorised and stops early: torchvision's takes five times as long."""
+    """Runs OpenVINO's kernel, which is vectorised and stops early. torchvision's takes five times as long."""
     beyond = np.nextafter(np.float32(iou), np.float32(2))  # the kernel suppresses at its threshold too
     inputs = [boxes.numpy(), scores.numpy()[:, None], np.array([top], np.int32), np.array([beyond])]
     found = _openvino_kernel().create_infer_request().infer(inputs, share_inputs=True)[0]
-    image, _, place = found[found[:, 0] >= 0].T
+    image, _, index = found[found[:, 0] >= 0].T
     kept = np.full((len(boxes), top), -1)
-    kept[image, np.arange(len(image)) - np.searchsorted(image, image)] = place
+    kept[image, np.arange(len(image)) - np.searchsorted(image, image)] = index
     return torch.from_numpy(kept)
 
 
@@ -47,19 +47,19 @@ def _(boxes: Tensor, scores: Tensor, iou: float, top: int) -> Tensor:
 
 
 def with_torchvision(boxes: Tensor, scores: Tensor, iou: float, top: int) -> Tensor:
-    """It runs on any GPU, and waits for it once for each image."""
+    """Runs torchvision's kernel, which works on any GPU but waits for it once for each image."""
     from torchvision.ops import nms
 
     kept = boxes.new_full((len(boxes), top), -1, dtype=torch.long)
-    for image, entering in enumerate((scores > 0).sum(dim=1).tolist()):
-        survivors = nms(boxes[image, :entering], scores[image, :entering], iou)[:top]
+    for image, count in enumerate((scores > 0).sum(dim=1).tolist()):
+        survivors = nms(boxes[image, :count], scores[image, :count], iou)[:top]
         kept[image, : len(survivors)] = survivors
     return kept
 
 
 @cache
 def _cuda_kernel(device: torch.device) -> Callable[[Tensor, Tensor, float, int], Tensor]:
-    """Ours, where Triton can compile it. That takes a C compiler and Python's headers, which many images lack."""
+    """Returns the Triton kernel if it compiles, which takes a C compiler and Python's headers, or torchvision's."""
     try:
         from ssd_lightning.model.greedy_triton import with_triton
 
@@ -82,7 +82,7 @@ def _openvino_kernel() -> Any:
 
 
 def openvino() -> Any:
-    """Without its model converter, which reports to an analytics service as it is imported."""
+    """Imports OpenVINO without its model converter, which reports to an analytics service as it is imported."""
     converter = "openvino.tools.ovc"
     hidden = sys.modules.setdefault(converter, None) is None  # type: ignore[arg-type]
     try:

@@ -13,7 +13,7 @@ _TILE = 1024  # candidates that a thread block holds at once
 
 
 def with_triton(boxes: Tensor, scores: Tensor, iou: float, top: int) -> Tensor:
-    """See `greedy`."""
+    """Returns what `greedy` does, on a CUDA device."""
     kept = boxes.new_full((len(boxes), top), -1, dtype=torch.long)
     with torch.cuda.device_of(boxes):
         _suppress[(len(boxes),)](boxes.contiguous(), scores.contiguous(), kept, scores.shape[1], top, iou, _TILE)
@@ -58,7 +58,7 @@ def _suppress(
 
 @triton.jit
 def _overlaps(box: tl.tensor, x1: tl.tensor, y1: tl.tensor, x2: tl.tensor, y2: tl.tensor, iou: tl.tensor) -> tl.tensor:
-    """Whether each of the boxes overlaps the one that `box` points at by more than `iou`."""
+    """Returns whether each of the boxes overlaps the one that `box` points at by more than `iou`."""
     left, upper, right, lower = tl.load(box), tl.load(box + 1), tl.load(box + 2), tl.load(box + 3)
     width = tl.maximum(tl.minimum(x2, right) - tl.maximum(x1, left), 0.0)
     height = tl.maximum(tl.minimum(y2, lower) - tl.maximum(y1, upper), 0.0)

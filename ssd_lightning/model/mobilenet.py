@@ -15,13 +15,13 @@ _C4 = 13  # the block that halves the resolution for the last time
 
 
 class SSDLiteMobileNet(Backbone):
-    """MobileNetV3-Large. Its maps are the expansion inside the last block that strides, and the final layer.
+    """MobileNetV3-Large. Its feature maps are the expansion in the last strided block, and the final layer.
 
     Args:
         name: The timm weights to start from.
         reduced_tail: Halve the channels of the last stage, as the MobileNetV3 paper does for detection.
             There are no ImageNet weights of that shape.
-        eps: BatchNorm's, which belongs with the weights.
+        eps: The epsilon of BatchNorm, which must be the one that the weights were trained with.
     """
 
     @checked

@@ -8,5 +8,5 @@ from torch import Tensor
 
 
 def full_precision(like: Tensor) -> AbstractContextManager[Any]:
-    """Inside, autocast is off on the tensor's device."""
+    """Returns a context in which autocast is off on the tensor's device."""
     return nullcontext() if like.is_meta else torch.autocast(like.device.type, enabled=False)

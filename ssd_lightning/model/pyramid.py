@@ -1,59 +1,89 @@
-"""The pyramid gives one map for each grid, whatever maps the backbone has."""
+"""The base class of head designs, and the pyramid that gives a feature map for each grid from any backbone."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ssd_lightning.model.precision import full_precision
+from ssd_lightning.model.predictions import Predictions
 from ssd_lightning.structures import FeatureMaps
+
+if TYPE_CHECKING:
+    from ssd_lightning.training.match import Match
 
 Cells = tuple[int, int]
 
 
 class MapShape(NamedTuple):
+    """The shape of a feature map for one image."""
+
     channels: int
     cells: Cells  # rows, columns
 
 
 class HeadDesign(ABC):
-    """The layers of a head. The pyramid decides where they go. Each builder also returns its output's channels."""
+    """A choice of the `head` group: which layers a head is made of, and what it outputs.
+
+    `Pyramid` and `MultiScaleHead` call the first four methods to build the layers, and decide where those go.
+    The last three let a head predict more than classes and boxes, such as IoU or centerness.
+    """
 
     def tap(self, channels: int) -> tuple[nn.Module, int]:
-        """What a backbone's map passes through before anything uses it."""
+        """Returns the lateral layer that a backbone's feature map passes through first, and its output channels."""
         return nn.Identity(), channels
 
     @abstractmethod
     def derive(self, source: MapShape, cells: Cells, depth: int) -> tuple[nn.Module, int]:
-        """What makes a map of `cells` from one of another size. `depth` maps were made before it."""
+        """Returns the layer that makes a feature map of `cells` from one of another size, and its output channels.
+
+        `depth` is the number of feature maps that were derived before this one.
+        """
 
     def neck(self, channels: Sequence[int]) -> nn.Module:
-        """What the list of all the grids' maps passes through, keeping their shapes."""
+        """Returns the module that the list of all levels passes through. It must keep their shapes."""
         return nn.Identity()
 
     @abstractmethod
     def predictor(self, channels: int, outputs: int) -> nn.Module:
-        """What gives a grid's class or box outputs. Its last convolution has a bias."""
+        """Returns the layers that predict one output on one level. Their last convolution must have a bias."""
+
+    def extra_outputs(self) -> dict[str, int]:
+        """Returns the name and width of each further output, which becomes `Predictions.extra[name]`, [B, A, width]."""
+        return {}
+
+    def extra_losses(self, predictions: Predictions, match: "Match") -> dict[str, Tensor]:
+        """Returns further loss terms by name, each [B]. They are added to those of the loss, and normalised alike."""
+        return {}
+
+    def rescore(self, scores: Tensor, predictions: Predictions) -> Tensor:
+        """Returns the scores that NMS ranks by, [B, A, C], given the class probabilities in that shape."""
+        return scores
 
 
 class Pyramid(nn.Module):
-    """For each grid, taps the backbone's map of that size, or makes one from the nearest map so far.
+    """Gives a level for each grid: the backbone's feature map of that size, or one derived from the nearest so far.
+
+    Every layer reads one feature map and appends another to a list that starts with those of the backbone.
 
     Attributes:
-        taps: The places of the backbone's maps that it reads.
+        sources: For each layer, the index in that list of the feature map that it reads.
+        levels: For each grid, the index in that list of its feature map.
+        channels: The number of channels of each level.
+        taps: The indices of the backbone's feature maps that are read.
     """
 
-    def __init__(self, maps: Sequence[MapShape], grids: Sequence[Cells], design: HeadDesign) -> None:
+    def __init__(self, map_shapes: Sequence[MapShape], grids: Sequence[Cells], design: HeadDesign) -> None:
         super().__init__()
         self.layers = nn.ModuleList()
-        # Every layer reads one map and appends another to a list that starts with the backbone's.
         self.sources: list[int] = []
         self.levels: list[int] = []
-        shapes = list(maps)
-        available = list(range(len(maps)))
+        self._backbone_maps = len(map_shapes)
+        shapes = list(map_shapes)
+        available = list(range(self._backbone_maps))
 
         def append(source: int, layer: nn.Module, channels: int, cells: Cells) -> int:
             self.layers.append(layer)
@@ -65,7 +95,7 @@ class Pyramid(nn.Module):
         depth = 0
         for cells in grids:
             index = min(reversed(available), key=lambda i: _distance(shapes[i].cells, cells))
-            if index < len(maps):
+            if index < self._backbone_maps:
                 available.remove(index)
                 index = append(index, *design.tap(shapes[index].channels), shapes[index].cells)
             if shapes[index].cells != cells:
@@ -73,14 +103,14 @@ class Pyramid(nn.Module):
                 depth += 1
             self.levels.append(index)
         self.channels = [shapes[index].channels for index in self.levels]
-        self.taps, self._first = {source for source in self.sources if source < len(maps)}, len(maps)
+        self.taps = {source for source in self.sources if source < self._backbone_maps}
         self.neck = design.neck(self.channels)
 
-    def forward(self, maps: FeatureMaps) -> list[Tensor]:
-        maps = dict(maps)
-        for index, (source, layer) in enumerate(zip(self.sources, self.layers, strict=True), self._first):
-            maps[index] = layer(maps[source])
-        return self.neck([maps[index] for index in self.levels])
+    def forward(self, feature_maps: FeatureMaps) -> list[Tensor]:
+        feature_maps = dict(feature_maps)
+        for index, (source, layer) in enumerate(zip(self.sources, self.layers, strict=True), self._backbone_maps):
+            feature_maps[index] = layer(feature_maps[source])
+        return self.neck([feature_maps[index] for index in self.levels])
 
 
 class Resize(nn.Module):
@@ -94,33 +124,40 @@ class Resize(nn.Module):
         super().__init__()
         self.cells = cells
 
-    def forward(self, map_: Tensor) -> Tensor:
-        source = [int(side) for side in map_.shape[2:]]
+    def forward(self, feature_map: Tensor) -> Tensor:
+        source = [int(side) for side in feature_map.shape[2:]]
         weights = _pooling if source[0] >= self.cells[0] and source[1] >= self.cells[1] else _interpolation
-        precise = torch.promote_types(map_.dtype, torch.float32)
+        precise = torch.promote_types(feature_map.dtype, torch.float32)
         down, across = (
-            weights(torch.arange(new, device=map_.device)[:, None], torch.arange(old, device=map_.device), new, old)
+            weights(
+                torch.arange(new, device=feature_map.device)[:, None],
+                torch.arange(old, device=feature_map.device),
+                new,
+                old,
+            )
             for old, new in zip(source, self.cells, strict=True)
         )
-        with full_precision(map_):
-            resized = across.to(precise) @ map_.permute(0, 2, 3, 1).to(precise)  # [B, rows, new columns, channels]
+        with full_precision(feature_map):
+            channels_last = feature_map.permute(0, 2, 3, 1).to(precise)
+            resized = across.to(precise) @ channels_last  # [B, rows, new columns, channels]
             resized = down.to(precise) @ resized.flatten(2)
-        return resized.reshape(-1, *self.cells, int(map_.shape[1])).permute(0, 3, 1, 2).to(map_.dtype)
+        return resized.reshape(-1, *self.cells, int(feature_map.shape[1])).permute(0, 3, 1, 2).to(feature_map.dtype)
 
 
 def _pooling(cell: Tensor, source_cell: Tensor, cells: int, source_cells: int) -> Tensor:
-    """A cell is the mean of the source's cells that it overlaps."""
+    """Returns the weights that make each cell the mean of the source cells that it overlaps."""
     overlaps = (cell * source_cells < (source_cell + 1) * cells) & (source_cell * cells < (cell + 1) * source_cells)
     return overlaps.float() / overlaps.float().sum(dim=1, keepdim=True)
 
 
 def _interpolation(cell: Tensor, source_cell: Tensor, cells: int, source_cells: int) -> Tensor:
+    """Returns the weights of linear interpolation at each cell's centre."""
     centre = ((cell.float() + 0.5) * (source_cells / cells) - 0.5).clamp(0, source_cells - 1)
     return (1 - (centre - source_cell.float()).abs()).clamp(min=0)
 
 
-def approach(source: Cells, cells: Cells) -> tuple[nn.Module, int]:
-    """A resize, if one is needed, and the stride at which a padded 3x3 convolution after it gives `cells`."""
+def resize_and_stride(source: Cells, cells: Cells) -> tuple[nn.Module, int]:
+    """Returns a resize, if one is needed, and the stride at which a padded 3x3 convolution then gives `cells`."""
     if tuple((side + 1) // 2 for side in source) == cells:
         return nn.Identity(), 2
     return Resize(cells), 1

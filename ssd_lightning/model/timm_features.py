@@ -39,11 +39,12 @@ class TimmFeatures(nn.Module):
         options: dict[str, Any] = {"features_only": True} | ({"out_indices": tuple(layers)} if layers else {})
         self.published = outline.pretrained_cfg
         self._coarsest_stride = max(stage["reduction"] for stage in outline.feature_info.info)
-        self.size, self.transformer = size, bool(self.published.get("fixed_input_size"))
+        self.size = size
+        self.transformer = bool(self.published.get("fixed_input_size"))
         if not layers and len(set(outline.feature_info.reduction())) == 1 and (depth := len(outline.feature_info)) > 2:
             options["out_indices"] = (2 * depth // 3 - 1, depth - 1)
         if self.transformer:
-            # A transformer would drop the pixels beyond its last whole patch, and its map would not span the image.
+            # A transformer would drop the pixels beyond its last whole patch, so its features would not span the image.
             self.size = options["img_size"] = _rounded(size, max(outline.feature_info.reduction()))
         if isinstance(outline, FeatureGetterNet) and not isinstance(outline.model, Hiera | HieraDet):
             # Raw tokens have no fixed scale, and `features_only` would remove the model's final normalisation.
@@ -59,21 +60,23 @@ class TimmFeatures(nn.Module):
 
     def forward(self, images: Tensor, count: int | None = None) -> list[Tensor]:
         """Returns the first `count` feature maps, or all. The first call must ask for all."""
-        lean = self.transformer and images.is_cpu and not self.training and not torch.jit.is_tracing()
+        cpu_inference = self.transformer and images.is_cpu and not self.training and not torch.jit.is_tracing()
         # Without AMX, torch's fused bfloat16 attention takes over twice as long as two matrix products.
-        unfused = lean and torch.is_autocast_enabled("cpu") and not torch.cpu._is_amx_tile_supported()
+        unfused = cpu_inference and torch.is_autocast_enabled("cpu") and not torch.cpu._is_amx_tile_supported()
         for attention in self.attentions:
             attention.fused_attn = not unfused
-        if not lean:
-            return self._maps(images, count)
-        parts = (self._maps(part, count) for part in images.split(max(1, _PIXELS_AT_ONCE // math.prod(self.size))))
-        return [torch.cat(maps) for maps in zip(*parts, strict=True)]
+        if not cpu_inference:
+            return self._feature_maps(images, count)
+        parts = (
+            self._feature_maps(part, count) for part in images.split(max(1, _PIXELS_AT_ONCE // math.prod(self.size)))
+        )
+        return [torch.cat(pieces) for pieces in zip(*parts, strict=True)]
 
     def round_size(self) -> None:
         """From now on, resizes images to a multiple of the model's stride. Some, such as HRNet, take no other size."""
         self.size = _rounded(self.size, self._coarsest_stride)
 
-    def _maps(self, images: Tensor, count: int | None) -> list[Tensor]:
+    def _feature_maps(self, images: Tensor, count: int | None) -> list[Tensor]:
         if tuple(map(int, images.shape[2:])) != self.size:
             images = F.interpolate(images, self.size, mode="bilinear")
         if count is None or count == len(self._outputs_of_map):
@@ -84,8 +87,8 @@ class TimmFeatures(nn.Module):
         if not self._outputs_of_map:
             sizes = [output.shape[2:] for output in outputs]
             self._outputs_of_map = [[i for i in range(len(sizes)) if sizes[i] == size] for size in dict.fromkeys(sizes)]
-        maps = ([outputs[index] for index in indices] for indices in self._outputs_of_map[:count])
-        return [torch.cat(parts, dim=1) if len(parts) > 1 else parts[0] for parts in maps]
+        same_size = ([outputs[index] for index in indices] for indices in self._outputs_of_map[:count])
+        return [torch.cat(parts, dim=1) if len(parts) > 1 else parts[0] for parts in same_size]
 
 
 def _rounded(size: tuple[int, int], stride: int) -> tuple[int, int]:
@@ -152,7 +155,7 @@ def _hrnet_outputs(model: Any, x: Tensor) -> Iterator[Tensor]:
             yield widen(branch)
 
 
-class _Enough(Exception):
+class _StopForward(Exception):
     """Ends a forward pass whose remaining outputs are not needed."""
 
 
@@ -160,18 +163,18 @@ def _first_hooked_outputs(model: Any, images: Tensor, count: int) -> list[Tensor
     """Such a model cannot be run stage by stage, so a hook stops it after the last layer that is needed."""
 
     def stop(*_: Any) -> None:
-        raise _Enough
+        raise _StopForward
 
     last = sorted(model.feature_info.get_dicts(), key=lambda output: output["index"])[count - 1]["module"]
     # The extractor has either wrapped the model, or flattened its first level of `Sequential`s.
     layers = dict(model.named_modules())
     layer = next(layers[name] for name in (f"body.{last}", last, last.replace(".", "_", 1)) if name in layers)
-    with layer.register_forward_hook(stop), suppress(_Enough):
+    with layer.register_forward_hook(stop), suppress(_StopForward):
         model(images)
     return list(model.hooks.get_output(images.device).values())
 
 
-def _is_of_use(record: logging.LogRecord) -> bool:
+def _is_worth_logging(record: logging.LogRecord) -> bool:
     return not record.getMessage().startswith("Unexpected keys")
 
 
@@ -192,7 +195,7 @@ def create_timm_model(name: str, pretrained: bool, **options: Any) -> Any:
     if ":" not in name:
         _check_name(name, pretrained)
     # It would warn of the classifier's weights, which a backbone has no use for.
-    logging.getLogger("timm.models._builder").addFilter(_is_of_use)
+    logging.getLogger("timm.models._builder").addFilter(_is_worth_logging)
     try:
         return timm.create_model(name, pretrained=pretrained, **options)
     except OSError as error:

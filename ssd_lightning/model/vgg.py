@@ -12,11 +12,11 @@ from ssd_lightning.model.backbone import Backbone
 from ssd_lightning.model.timm_features import create_timm_model
 from ssd_lightning.settings import Size, checked
 
-_POOL3, _POOL4, _POOL5 = 16, 23, 30  # their places among VGG-16's layers
+_POOL3, _POOL4, _POOL5 = 16, 23, 30  # their indices among VGG-16's layers
 
 
 class SSDVGG16(Backbone):
-    """VGG-16 with fc6 and fc7 as convolutions. Its maps are conv4_3, L2-normalised, and fc7.
+    """VGG-16 with fc6 and fc7 as convolutions. Its feature maps are conv4_3, L2-normalised, and fc7.
 
     Args:
         name: The timm weights to start from.
@@ -53,7 +53,7 @@ class _Body(nn.Module):
                 nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
 
     def load_classifier(self, vgg: nn.Module) -> None:
-        """Take the convolutions as they are, and every fourth unit and third tap of the fully connected layers."""
+        """Takes the convolutions as they are, and every fourth unit and third tap of the fully connected layers."""
         self.features.load_state_dict(vgg.get_submodule("features").state_dict())
         fc = vgg.get_submodule("pre_logits").state_dict()
         self.fc6.load_state_dict({"weight": fc["fc1.weight"][::4, :, ::3, ::3], "bias": fc["fc1.bias"][::4]})

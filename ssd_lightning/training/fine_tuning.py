@@ -1,4 +1,4 @@
-"""Starting a training from a checkpoint, whose classes, anchors or head may be others."""
+"""Starting a training from a checkpoint, whose classes, anchors or head may differ."""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,37 +8,36 @@ from torch import Tensor, nn
 from ssd_lightning.config import Config, build, without
 from ssd_lightning.errors import listing
 from ssd_lightning.inference.checkpoint import Checkpoint
-from ssd_lightning.model import Backbone, MultiScaleHead
+from ssd_lightning.model import Anchors, Backbone, MultiScaleHead
 from ssd_lightning.settings import pair
 
 
 def is_same_detector(checkpoint: Checkpoint, config: Config, classes: Sequence[str]) -> bool:
-    """Whether a training with this config and these classes starts with the checkpoint's own predictions."""
+    """Returns whether a training with this config and these classes starts with the checkpoint's own predictions."""
 
-    def detector(settings: Config) -> list[object]:
-        backbone = without(settings["backbone"], "frozen")
-        head = without(settings["head"], "dropout", "input_dropout")
-        background = build(settings["loss"], "loss").background
-        return [backbone, head, settings["anchors"], settings["coder"], background, pair(settings["data"]["size"])]
+    def detector(config: Config) -> list[object]:
+        backbone = without(config["backbone"], "frozen")
+        head = without(config["head"], "dropout", "input_dropout")
+        background = build(config["loss"], "loss").background
+        return [backbone, head, config["anchors"], config["coder"], background, pair(config["data"]["size"])]
 
     return set(classes) == set(checkpoint.categories) and detector(config) == detector(checkpoint.config)
 
 
 def backbone_from(checkpoint: Checkpoint, config: Config) -> tuple[Backbone, list[str]]:
-    """And what of it starts anew, in words."""
-    ours, theirs = config["backbone"], checkpoint.config["backbone"]
-    if (
-        without(ours, "frozen") == without(theirs, "frozen")
-        and config["data"]["size"] == checkpoint.config["data"]["size"]
-    ):
-        backbone, missed = checkpoint.built_backbone(config), []
+    """Returns the backbone with the checkpoint's weights, and a description of the parts that were re-initialised."""
+    new, old = config["backbone"], checkpoint.config["backbone"]
+    same_size = config["data"]["size"] == checkpoint.config["data"]["size"]
+    if without(new, "frozen") == without(old, "frozen") and same_size:
+        backbone = checkpoint.built_backbone(config)
+        missed = []
     else:
-        backbone = build(ours, "backbone", size=config["data"]["size"])
-        if any(ours.get(key) != theirs.get(key) for key in ("_target_", "name")):
+        backbone = build(new, "backbone", size=config["data"]["size"])
+        if any(new.get(key) != old.get(key) for key in ("_target_", "name")):
             return backbone, ["the backbone"]
         if isinstance(checkpoint.backbone, str):  # the hub's weights, which a pretrained one has already
             return backbone, [] if backbone.pretrained else ["the backbone"]
-        missed = _load_layers(backbone, checkpoint.backbone, "")
+        missed = _load_layers(backbone, checkpoint.backbone)
     backbone.from_hub &= isinstance(checkpoint.backbone, str)
     backbone.pretrained = True
     return backbone, [f"the backbone's {listing(missed, 3)}"] if missed else []
@@ -46,54 +45,83 @@ def backbone_from(checkpoint: Checkpoint, config: Config) -> tuple[Backbone, lis
 
 @torch.no_grad()
 def load_head(checkpoint: Checkpoint, config: Config, head: MultiScaleHead, classes: Sequence[str]) -> list[str]:
-    """Gives what starts anew, in words. A grid's predictors fit if it has the boxes that it had; classes go by name."""
-    old, new = build(checkpoint.config["anchors"], "anchors"), head.anchors.spec
-    missed, grids = _load_layers(head.pyramid, checkpoint.head, "pyramid."), dict[str, list[str]]()
-    names = [None] * build(checkpoint.config["loss"], "loss").background + list(checkpoint.categories)
-    wanted = [None] * head.background + list(classes)
-    shared = [name for name in wanted if name in names and (None in names) == head.background]
-    for level, cells in enumerate(new.cells):
-        same = [
-            place
-            for place, others in enumerate(old.cells)
-            if (others, old.ks[place]) == (cells, new.ks[level]) and old.shapes(place).allclose(new.shapes(level), 1e-3)
-        ]
-        stored = {
-            part: _under(checkpoint.head, f"{part}.{same[0]}.") if same else {} for part in ("classify", "locate")
-        }
-        if config["coder"] != checkpoint.config["coder"]:
-            stored["locate"] = {}
-        stored["classify"] = _by_name(stored["classify"], head.classify[level], names, wanted) if shared else {}
-        for part, word in (("classify", "class"), ("locate", "box")):
-            if _load_layers(getattr(head, part)[level], stored[part], ""):
-                grids.setdefault(word, []).append("{}x{}".format(*cells))
-    anew = [f"{len(missed)} layers of the pyramid"] if missed else []
-    anew += [f"the {word} predictors of {listing(where, 8)}" for word, where in grids.items()]
-    if (unknown := [name for name in classes if name not in shared]) and len(grids.get("class", ())) < len(new.cells):
-        anew.append(f"the scores of {listing(unknown)}")
-    return anew
+    """Loads the checkpoint's weights that fit, and returns a description of the parts that keep their initial ones.
+
+    A grid's predictors fit if the checkpoint has a grid with the same default boxes. Outputs and classes go by name.
+    """
+    missed_layers = _load_layers(head.pyramid, _under(checkpoint.head, "pyramid."))
+
+    old_background = build(checkpoint.config["loss"], "loss").background
+    old_columns = _columns(list(checkpoint.categories), old_background)
+    new_columns = _columns(classes, head.background)
+    # The logits of a softmax and those of sigmoids mean different things.
+    shared_columns = [name for name in new_columns if name in old_columns] if old_background == head.background else []
+
+    old_anchors, new_anchors = build(checkpoint.config["anchors"], "anchors"), head.anchors.spec
+    missed_grids: dict[str, list[str]] = {output: [] for output in head.widths}
+    for level, (rows, columns) in enumerate(new_anchors.cells):
+        old_level = _level_with_same_boxes(old_anchors, new_anchors, level)
+        for output in head.widths:
+            predictor = head.predictors(output)[level]
+            stored = (
+                {} if old_level is None else _under(checkpoint.head, f"{head.predictors_path(output)}.{old_level}.")
+            )
+            if output == "class":
+                stored = _reorder_classes(stored, predictor, old_columns, new_columns) if shared_columns else {}
+            elif output == "box" and config["coder"] != checkpoint.config["coder"]:
+                stored = {}
+            if _load_layers(predictor, stored):
+                missed_grids[output].append(f"{rows}x{columns}")
+
+    parts = [f"{len(missed_layers)} layers of the pyramid"] if missed_layers else []
+    parts += [f"the {output} predictors of {listing(grids, 8)}" for output, grids in missed_grids.items() if grids]
+    new_classes = [name for name in classes if name not in shared_columns]
+    if new_classes and len(missed_grids["class"]) < len(new_anchors.cells):
+        parts.append(f"the scores of {listing(new_classes)}")
+    return parts
 
 
-def _by_name(
-    stored: dict[str, Tensor], predictor: nn.Module, names: Sequence[str | None], wanted: Sequence[str | None]
+def _columns(classes: Sequence[str], background: bool) -> list[str | None]:
+    """Returns the class of each logit, with None for the background."""
+    return [None, *classes] if background else [*classes]
+
+
+def _level_with_same_boxes(old: Anchors, new: Anchors, level: int) -> int | None:
+    """Returns the first level of `old` that has the default boxes of this level of `new`, if there is one."""
+    for old_level, cells in enumerate(old.cells):
+        same_layout = cells == new.cells[level] and old.ks[old_level] == new.ks[level]
+        if same_layout and old.shapes(old_level).allclose(new.shapes(level), 1e-3):
+            return old_level
+    return None
+
+
+def _reorder_classes(
+    stored: dict[str, Tensor], predictor: nn.Module, old_columns: list[str | None], new_columns: list[str | None]
 ) -> dict[str, Tensor]:
-    """A class predictor's stored tensors, with the outputs of its last layer moved to the `wanted` classes' places."""
-    last, shared = [*predictor.named_modules()][-1][0], [name for name in wanted if name in names]
-    source, into = ([each.index(name) for name in shared] for each in (names, wanted))
-    result = {key: tensor for key, tensor in stored.items() if key.rpartition(".")[0] != last}
-    for key, ours in predictor.state_dict().items():
-        if key in stored and key not in result and stored[key].shape[1:] == ours.shape[1:]:
-            result[key] = ours.clone()
-            result[key].unflatten(0, (-1, len(wanted)))[:, into] = stored[key].unflatten(0, (-1, len(names)))[:, source]
+    """Returns a class predictor's stored tensors, with the outputs of its last layer moved to their new columns."""
+    last_layer, _ = list(predictor.named_modules())[-1]
+    shared = [name for name in new_columns if name in old_columns]
+    old_idxs = [old_columns.index(name) for name in shared]
+    new_idxs = [new_columns.index(name) for name in shared]
+    result = {key: tensor for key, tensor in stored.items() if _layer_of(key) != last_layer}
+    for key, initial in predictor.state_dict().items():
+        if key in stored and key not in result and stored[key].shape[1:] == initial.shape[1:]:
+            result[key] = initial.clone()
+            old_per_box = stored[key].unflatten(0, (-1, len(old_columns)))
+            result[key].unflatten(0, (-1, len(new_columns)))[:, new_idxs] = old_per_box[:, old_idxs]
     return result
 
 
-def _load_layers(module: nn.Module, stored: Mapping[str, Tensor], prefix: str) -> list[str]:
-    """Loads each layer whose tensors all fit, and gives the names of the others."""
-    ours, theirs = module.state_dict(), _under(stored, prefix)
-    missed = {key.rpartition(".")[0] for key in ours if key not in theirs or theirs[key].shape != ours[key].shape}
-    module.load_state_dict({key: theirs[key] for key in ours if key.rpartition(".")[0] not in missed}, strict=False)
+def _load_layers(module: nn.Module, stored: Mapping[str, Tensor]) -> list[str]:
+    """Loads each layer whose tensors all fit, and returns the names of the others."""
+    current = module.state_dict()
+    missed = {_layer_of(key) for key in current if key not in stored or stored[key].shape != current[key].shape}
+    module.load_state_dict({key: stored[key] for key in current if _layer_of(key) not in missed}, strict=False)
     return sorted(missed)
+
+
+def _layer_of(key: str) -> str:
+    return key.rpartition(".")[0]
 
 
 def _under(stored: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:

@@ -31,7 +31,7 @@ class GraphedSteps(EagerSteps):
         self._layers: dict[nn.Module, _Layers] = {shared: _Layers(shared)} if shared else {}
         for network in networks:
             recipe = network.member.recipe
-            self._layers[network] = _Layers(network, [recipe.matcher, recipe.coder, recipe.loss])
+            self._layers[network] = _Layers(network, [recipe.head, recipe.matcher, recipe.coder, recipe.loss])
 
     def with_shared_maps(self, batch: Batch) -> Batch:
         shared = self.shared

@@ -51,15 +51,21 @@ class LossTerms(NamedTuple):
             terms[name] = term
         return terms
 
+    def with_extra(self, extra: Mapping[str, Tensor]) -> "LossTerms":
+        """Returns these terms together with further ones, such as those of a head's extra outputs."""
+        if repeated := sorted(self.extra.keys() & extra.keys()):
+            raise UserError(f"The loss and the head both give a term named {repeated[0]!r}: rename one of them.")
+        return self._replace(extra={**self.extra, **extra})
+
 
 @component
 class Loss(ABC):
-    """Judges predictions against a match.
+    """The base class of losses, which compare predictions with the objects that the matcher assigned.
 
     Attributes:
         box: The loss on the positives' boxes. The L1 losses are on the coder's error, GIoU on the decoded box.
-        box_weight: Its factor.
-        bias: Where the classes' logits start.
+        box_weight: The factor of the box loss.
+        bias: The initial value of the classes' logits.
         background: Whether the head has a background column and a softmax, and not a sigmoid for each class.
     """
 
@@ -69,11 +75,12 @@ class Loss(ABC):
     background: ClassVar[bool] = False
 
     @abstractmethod
-    def __call__(self, predictions: Predictions, match: Match) -> LossTerms: ...
+    def __call__(self, predictions: Predictions, match: Match) -> LossTerms:
+        """Returns the terms of the loss for each image."""
 
     def box_loss(self, predictions: Predictions, match: Match, weight: Tensor) -> Tensor:
-        """[B], summed over the default boxes, each by its `weight`."""
-        return self.box_weight * _summed(self._box_term, predictions, match, weight)
+        """Returns each image's box loss, [B], as a sum over the default boxes with these weights, [B, A]."""
+        return self.box_weight * _weighted_sum(self._box_term, predictions, match, weight)
 
     def _box_term(self, predictions: Predictions, match: Match) -> Tensor:
         if self.box == "giou":
@@ -85,9 +92,9 @@ class Loss(ABC):
 
 @component
 class MultiBoxLoss(Loss):
-    """The paper's: softmax cross-entropy on the positives and on the hardest `negatives` for each, per positive.
+    """The paper's loss: softmax cross-entropy on the positives, and on the hardest `negatives` for each of them.
 
-    An image with no objects gives negatives as if it had one.
+    It is normalised by the number of positives. An image with no objects gives negatives as if it had one.
     """
 
     bias: float = -4.0
@@ -96,43 +103,47 @@ class MultiBoxLoss(Loss):
 
     def __call__(self, predictions: Predictions, match: Match) -> LossTerms:
         positives = match.positive.sum(dim=1)
-        negative = _counted(predictions, match) & ~match.positive
-        wanted, boxes = self.negatives * positives.clamp(min=1)[:, None], negative.shape[1]
-        most = min(boxes, math.ceil(wanted.max())) if wanted.is_cpu else boxes  # a GPU would be waited for
+        negative = _in_class_loss(predictions, match) & ~match.positive
+        negatives_wanted = self.negatives * positives.clamp(min=1)[:, None]
+        topk = negative.shape[1]
+        if negatives_wanted.is_cpu:  # on a GPU, reading the maximum would wait for the device
+            topk = min(topk, math.ceil(negatives_wanted.max()))
         # One over the background's probability ranks negatives as their loss does, in a tenth of log_softmax's time.
         logits = predictions.logits.detach()
         hardness = (logits - logits[..., :1]).mul_(math.log2(math.e)).exp2_().sum(dim=2)
-        order = hardness.where(negative, 0).topk(most, dim=1).indices
-        hard = torch.zeros_like(negative).scatter_(1, order, torch.arange(most, device=order.device) < wanted)
-        classes = _summed(_cross_entropy, predictions, match, match.positive | (hard & negative))
+        hardest_idxs = hardness.where(negative, 0).topk(topk, dim=1).indices
+        is_wanted = torch.arange(topk, device=negative.device) < negatives_wanted
+        hard = torch.zeros_like(negative).scatter_(1, hardest_idxs, is_wanted)
+        classes = _weighted_sum(_cross_entropy, predictions, match, match.positive | (hard & negative))
         return LossTerms(classes, self.box_loss(predictions, match, match.positive), positives.float())
 
 
 @component
 class BCELoss(Loss):
-    """The tutorial's, per image: binary cross-entropy summed and divided by C, plus the positives' mean box loss."""
+    """The tutorial's loss for each image: binary cross-entropy divided by C, plus the positives' mean box loss."""
 
     box: BoxLoss = "l1"
     bias: float = -3.0
 
     def __call__(self, predictions: Predictions, match: Match) -> LossTerms:
-        each = F.binary_cross_entropy_with_logits(predictions.logits, _one_hot(predictions, match), reduction="none")
-        classes = (each.mean(dim=2) * _counted(predictions, match)).sum(dim=1)
-        terms = match.positive.sum(dim=1).clamp(min=1) * (1 if self.box == "giou" else 4)
-        return LossTerms(classes, self.box_loss(predictions, match, match.positive) / terms, torch.ones_like(classes))
+        losses = F.binary_cross_entropy_with_logits(predictions.logits, _one_hot(predictions, match), reduction="none")
+        classes = (losses.mean(dim=2) * _in_class_loss(predictions, match)).sum(dim=1)
+        coordinates = match.positive.sum(dim=1).clamp(min=1) * (1 if self.box == "giou" else 4)
+        boxes = self.box_loss(predictions, match, match.positive) / coordinates
+        return LossTerms(classes, boxes, torch.ones_like(classes))
 
 
 @component
 class FocalLoss(Loss):
-    """Focal loss (Lin et al., 2017) on every default box, per positive."""
+    """Focal loss (Lin et al., 2017) on every default box, normalised by the number of positives."""
 
     bias: float = -4.6
     alpha: Fraction = 0.25
     gamma: NonNegative = 2.0
 
     def __call__(self, predictions: Predictions, match: Match) -> LossTerms:
-        each = sigmoid_focal_loss(predictions.logits, _one_hot(predictions, match), self.alpha, self.gamma)
-        classes = (each.sum(dim=2) * _counted(predictions, match)).sum(dim=1)
+        losses = sigmoid_focal_loss(predictions.logits, _one_hot(predictions, match), self.alpha, self.gamma)
+        classes = (losses.sum(dim=2) * _in_class_loss(predictions, match)).sum(dim=1)
         return LossTerms(classes, self.box_loss(predictions, match, match.positive), match.positive.sum(dim=1).float())
 
 
@@ -150,38 +161,45 @@ class QualityFocalLoss(Loss):
 
     def __call__(self, predictions: Predictions, match: Match) -> LossTerms:
         if match.quality is None:
-            quality, weight = iou(predictions.boxes.detach(), match.boxes), match.positive.float()
+            quality = iou(predictions.boxes.detach(), match.boxes)
+            weight = match.positive.float()
         else:
             quality = weight = match.quality
-        wanted = _one_hot(predictions, match) * quality[..., None]
-        each = F.binary_cross_entropy_with_logits(predictions.logits, wanted, reduction="none")
-        each = each * (predictions.logits.sigmoid() - wanted).abs().clamp(min=1e-12) ** self.beta
-        classes = (each.sum(dim=2) * _counted(predictions, match)).sum(dim=1)
+        target_scores = _one_hot(predictions, match) * quality[..., None]
+        losses = F.binary_cross_entropy_with_logits(predictions.logits, target_scores, reduction="none")
+        losses = losses * (predictions.logits.sigmoid() - target_scores).abs().clamp(min=1e-12) ** self.beta
+        classes = (losses.sum(dim=2) * _in_class_loss(predictions, match)).sum(dim=1)
         return LossTerms(classes, self.box_loss(predictions, match, weight), weight.sum(dim=1))
 
 
-def _summed(term: Callable[[Predictions, Match], Tensor], found: Predictions, match: Match, weight: Tensor) -> Tensor:
-    """[B], a term's sum over the default boxes, each by its `weight`.
+def _weighted_sum(
+    term: Callable[[Predictions, Match], Tensor], predictions: Predictions, match: Match, weight: Tensor
+) -> Tensor:
+    """Returns a term's weighted sum over the default boxes of each image, [B].
 
     Few boxes have any weight. A CPU computes only those. To find them a GPU would be waited for, so it computes all.
     """
     if not weight.is_cpu:
-        return (term(found, match) * weight).sum(dim=1)
-    image, box = weight.nonzero(as_tuple=True)
-    each = term(found.at(image, box), match.at(image, box)) * weight[image, box]
-    return each.new_zeros(len(weight)).index_add(0, image, each)
+        return (term(predictions, match) * weight).sum(dim=1)
+    image_idxs, anchor_idxs = weight.nonzero(as_tuple=True)
+    losses = (
+        term(predictions.at(image_idxs, anchor_idxs), match.at(image_idxs, anchor_idxs))
+        * weight[image_idxs, anchor_idxs]
+    )
+    return losses.new_zeros(len(weight)).index_add(0, image_idxs, losses)
 
 
 def _cross_entropy(predictions: Predictions, match: Match) -> Tensor:
     return -predictions.logits.log_softmax(dim=-1).gather(-1, match.labels[..., None] + 1)[..., 0]
 
 
-def _counted(predictions: Predictions, match: Match) -> Tensor:
-    """Whether a default box takes part in the class loss."""
+def _in_class_loss(predictions: Predictions, match: Match) -> Tensor:
+    """Returns whether each default box takes part in the class loss."""
     usable = predictions.anchors.usable
     return usable if match.ignored is None else usable & (match.positive | ~match.ignored)
 
 
 def _one_hot(predictions: Predictions, match: Match) -> Tensor:
-    index, value = match.labels.clamp(min=0)[..., None], match.positive[..., None].float()
+    index = match.labels.clamp(min=0)[..., None]
+    value = match.positive[..., None].float()
     return torch.zeros_like(predictions.logits).scatter_(2, index, value)

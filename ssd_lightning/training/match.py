@@ -1,4 +1,4 @@
-"""What a matcher gives, and the steps that all matchers share."""
+"""The result of matching, and the steps that all matchers share."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, fields
@@ -14,58 +14,62 @@ from ssd_lightning.structures import PADDING, Targets
 T = TypeVar("T")
 
 # Pairs of an object and a default box. These bound the memory that crowded images take.
-_PAIRS_AT_ONCE, _PAIRS_AT_ONCE_ON_A_GPU = 2**20, 2**23
+_PAIRS_AT_ONCE = 2**20
+_PAIRS_AT_ONCE_ON_A_GPU = 2**23
 
 
 @dataclass
 class Match:
-    """What each default box of each image is to learn. All are [B, A]."""
+    """The object that each default box of each image is assigned to. Every tensor is [B, A]."""
 
     targets: Targets
     index: Tensor  # its object's row in `targets`, or -1 for none
     ignored: Tensor | None = None  # where a box with no object is no negative either
-    quality: Tensor | None = None  # the score that a positive should get, if the matcher has a view on it
+    quality: Tensor | None = None  # the score that a positive should get, if the matcher says so
     forced: Tensor | None = None  # where a positive is one only so that its object has a box
 
     @cached_property
     def positive(self) -> Tensor:
+        """Whether each default box has an object."""
         return self.index >= 0
 
     @cached_property
     def labels(self) -> Tensor:
-        """-1 where there is no object."""
+        """The label of each default box's object, or -1 where there is none."""
         return torch.cat([self.targets.labels, self.targets.labels.new_full((1,), -1)])[self.index]
 
     @cached_property
     def boxes(self) -> Tensor:
-        """[B, A, 4]. Where there is no object it is the whole image, which keeps the arithmetic finite."""
+        """The box of each default box's object, [B, A, 4]. With no object it is the whole image, to stay finite."""
         whole = self.targets.boxes.new_ones(1, 4)
         whole[:, :2] = 0
         return torch.cat([self.targets.boxes, whole])[self.index]
 
-    def at(self, image: Tensor, box: Tensor) -> "Match":
-        """The objects of some default boxes in some images, as `Predictions.at` chooses them."""
-        return Match(self.targets, self.index[image, box])
+    def at(self, image_idxs: Tensor, anchor_idxs: Tensor) -> "Match":
+        """Returns the match for N pairs of an image and a default box, as `Predictions.at` selects them."""
+        return Match(self.targets, self.index[image_idxs, anchor_idxs])
 
 
 @runtime_checkable
 class Matcher(Protocol):
+    """A choice of the `matcher` group, which assigns objects to default boxes."""
+
     def __call__(self, anchors: DefaultBoxes, targets: Targets, predictions: Predictions) -> Match:
-        """Called without gradients, with boxes in fractions of the image."""
+        """Returns the match for a batch. It is called without gradients, and with boxes in fractions of the image."""
 
 
 def strongest_claims(
     claim: Callable[[slice], Tensor], anchors: DefaultBoxes, targets: Targets
 ) -> tuple[Tensor, Tensor]:
-    """Gives each default box to the object of its image that claims it most strongly; the first, in a tie.
+    """Assigns each default box to the object of its image with the highest match quality, or the first in a tie.
 
-    Padding rows get no box.
+    A claim is an object's match quality with a default box, such as their IoU. Padding rows get no box.
 
     Args:
-        claim: For some rows of `targets`, how strongly each claims each box, [rows, A]. -1 is no claim.
+        claim: Returns the match quality for some rows of `targets`, [rows, A], with -1 where a pair cannot match.
 
     Returns:
-        The winning claims and the winners' rows, each [B, A], with -1 where nobody claims a box.
+        The highest match quality and the row of its object, each [B, A], with -1 where no object can match.
     """
     objects, images = len(targets.labels), len(targets)
     # The claims of padding rows go to a dummy image, which is dropped at the end.
@@ -75,12 +79,15 @@ def strongest_claims(
     step = max(1, (_PAIRS_AT_ONCE if strongest.is_cpu else _PAIRS_AT_ONCE_ON_A_GPU) // len(anchors))
     for start in range(0, objects, step):
         rows = slice(start, min(start + step, objects))
-        claims, image = anchors.masked(claim(rows), -1), image_of_row[rows]
+        claims = anchors.masked(claim(rows), -1)
+        image = image_of_row[rows]
         into = image[:, None].expand_as(claims)
-        before, strongest = strongest, strongest.scatter_reduce(0, into, claims, "amax")
+        before = strongest
+        strongest = strongest.scatter_reduce(0, into, claims, "amax")
         row = torch.arange(rows.start, rows.stop, device=claims.device, dtype=claims.dtype)[:, None]
-        turn = strongest[image].ne_(claims).mul_(objects).add_(row)  # beyond every row, unless the claim is strongest
-        first = torch.full_like(winner, objects).scatter_reduce_(0, into, turn, "amin")
+        # This is the row where its claim is the strongest, and a number beyond every row elsewhere.
+        row_if_strongest = strongest[image].ne_(claims).mul_(objects).add_(row)
+        first = torch.full_like(winner, objects).scatter_reduce_(0, into, row_if_strongest, "amin")
         winner = first.where(strongest > before, winner)
     return strongest[:images], winner[:images].long()
 
@@ -96,16 +103,16 @@ class SharedTargets(Targets):
         return cls(*(getattr(targets, each.name) for each in fields(Targets)))
 
 
-def computed_once(function: Callable[..., T], anchors: DefaultBoxes, targets: Targets, *settings: Hashable) -> T:
-    """`function(anchors, targets, *settings)`, shared by the members of a group that have the same default boxes.
+def computed_once(function: Callable[..., T], anchors: DefaultBoxes, targets: Targets, *options: Hashable) -> T:
+    """Returns `function(anchors, targets, *options)`, computed once for all members with the same default boxes.
 
     The caller must not change the result in place.
     """
     if not isinstance(targets, SharedTargets):
-        return function(anchors, targets, *settings)
-    key = (function.__name__, anchors.key, settings)
+        return function(anchors, targets, *options)
+    key = (function.__name__, anchors.key, options)
     if key not in targets.results:
-        result = function(anchors, targets, *settings)
+        result = function(anchors, targets, *options)
         targets.results[key] = result, torch.cuda.current_stream().record_event() if anchors.usable.is_cuda else None
     result, computed = targets.results[key]
     if computed is not None:

@@ -11,14 +11,14 @@ from ssd_lightning.settings import Count, Fraction, NonNegative, component
 from ssd_lightning.structures import PADDING, Targets
 from ssd_lightning.training.match import Match, computed_once, strongest_claims
 
-_FINENESS = 2**40  # match qualities that differ by less than one over this are tied
-_PLACES = 2**20  # more than there can be default boxes
-_BLOCK = 64
+_QUALITY_SCALE = 2**40  # match qualities that differ by less than one over this are tied
+_MAX_COLUMNS = 2**20  # more than there can be default boxes
+_BLOCK_SIZE = 64
 
 
 @component
 class SSDMatcher:
-    """The paper's: every object gets its best default box, one to one, and every box above `threshold`.
+    """The paper's matcher: every object gets its best default box, one to one, and every box above `threshold`.
 
     Attributes:
         ignore_above: Boxes whose best IoU lies between this and `threshold` are neither positive nor negative.
@@ -64,7 +64,7 @@ class TaskAlignedMatcher:
     """Task-aligned assignment (Feng et al., 2021).
 
     Of the boxes with their centre in an object, the `top` by score ** alpha * IoU ** beta of their current
-    prediction are positive. That figure, scaled so that an object's best equals its best IoU, is their quality.
+    prediction are positive. That product, scaled so that an object's best equals its best IoU, is their quality.
     """
 
     top: Count = 10
@@ -76,19 +76,20 @@ class TaskAlignedMatcher:
             boxes, image = targets.boxes[rows], targets.image[rows]
             overlap = iou(boxes[:, None], predictions.boxes[image])
             alignment = self._alignment(predictions.scores[image, :, targets.labels[rows]], overlap)
-            inside = _or_best(_inside(boxes, anchors), boxes, anchors)
-            return overlap.where(_top(alignment.where(inside, -1), self.top) & inside, -1)
+            inside = _with_fallback(_inside(boxes, anchors), boxes, anchors)
+            return overlap.where(_topk_mask(alignment.where(inside, -1), self.top) & inside, -1)
 
         overlap, index = strongest_claims(claim, anchors, targets)
-        match, overlap = Match(targets, index), overlap.clamp(min=0)
+        match = Match(targets, index)
+        overlap = overlap.clamp(min=0)
         score = predictions.scores.gather(2, match.labels.clamp(min=0)[..., None])[..., 0]
         alignment = self._alignment(score, overlap)
 
-        def objects_best(values: Tensor) -> Tensor:
+        def max_per_object(values: Tensor) -> Tensor:
             best = values.new_zeros(len(targets.labels) + 1)
             return best.scatter_reduce_(0, index.flatten() + 1, values.flatten(), "amax")[index + 1]
 
-        match.quality = alignment / objects_best(alignment).clamp(min=1e-30) * objects_best(overlap)
+        match.quality = alignment / max_per_object(alignment).clamp(min=1e-30) * max_per_object(overlap)
         return match
 
     def _alignment(self, score: Tensor, overlap: Tensor) -> Tensor:
@@ -96,33 +97,40 @@ class TaskAlignedMatcher:
 
 
 def _overlaps_and_forced(anchors: DefaultBoxes, targets: Targets, second_choice: bool) -> tuple[Tensor, ...]:
-    """The part of the paper's matching that needs no threshold.
+    """Computes the part of the paper's matching that needs no threshold.
 
     Returns:
         For each default box, [B, A] each: its best IoU, the object that has it, and the object that it is forced on.
     """
-    objects, choices = len(targets.labels), min(targets.most, len(anchors)) if second_choice else 1
-    best_boxes = targets.labels.new_full((objects + 1, choices), -1, dtype=torch.int32)  # the last row is a dummy
+    objects = len(targets.labels)
+    choices = min(targets.most, len(anchors)) if second_choice else 1
+    topk_anchor_idxs = targets.labels.new_full((objects + 1, choices), -1, dtype=torch.int32)  # the last row is a dummy
     best_quality = anchors.boxes.new_empty(objects)
 
     def claim(rows: slice) -> Tensor:
         overlap = iou(targets.boxes[rows, None], anchors.boxes)
         quality, best = _best_default_boxes(targets.boxes[rows], overlap, anchors, choices)
-        best_boxes[rows], best_quality[rows] = best.where(quality > -_FINENESS / 2, -1), quality[:, 0]
+        topk_anchor_idxs[rows] = best.where(quality > -_QUALITY_SCALE / 2, -1)
+        best_quality[rows] = quality[:, 0]
         return overlap
 
     overlap, index = strongest_claims(claim, anchors, targets)
-    return overlap, index, _one_to_one(best_quality, best_boxes, targets, len(anchors)) if objects else index
+    forced = _one_to_one(best_quality, topk_anchor_idxs, targets, len(anchors)) if objects else index
+    return overlap, index, forced
 
 
-def _one_to_one(best_quality: Tensor, best_boxes: Tensor, targets: Targets, boxes: int) -> Tensor:
-    """[B, A], the object that each box is forced on, or -1. Best fit first, objects take their best free box.
+def _one_to_one(best_quality: Tensor, topk_anchor_idxs: Tensor, targets: Targets, boxes: int) -> Tensor:
+    """Returns the object that each default box is forced on, [B, A], or -1.
+
+    The objects of an image take turns, best fit first, and each takes its best default box that is still free.
 
     Args:
         best_quality: [G], how well each object fits its best default box.
-        best_boxes: [G + 1, choices], each object's best default boxes, with -1 for none.
+        topk_anchor_idxs: [G + 1, choices], each object's best default boxes, with -1 for none.
     """
-    objects, turns, device = len(best_quality), targets.most, best_boxes.device
+    objects = len(best_quality)
+    turns = targets.most
+    device = topk_anchor_idxs.device
     # Turn n serves the nth object of every image. Padding rows go to a dummy image, which is dropped.
     order = best_quality.argsort(descending=True, stable=True)
     image, by_image = targets.image.masked_fill(targets.labels == PADDING, len(targets))[order].sort(stable=True)
@@ -130,8 +138,8 @@ def _one_to_one(best_quality: Tensor, best_boxes: Tensor, targets: Targets, boxe
     queue = torch.full((turns, len(targets) + 1), objects, device=device)  # the dummy object fills the empty turns
     queue = queue.index_put_((turn, image), order[by_image])[:, :-1]
     # Each turn has a dummy box of its own, which an object takes if it has no free one.
-    dummy_boxes = torch.arange(boxes, boxes + turns, device=device, dtype=best_boxes.dtype).view(-1, 1, 1)
-    candidates = F.pad(best_boxes, (0, 1), value=-1)[queue]
+    dummy_boxes = torch.arange(boxes, boxes + turns, device=device, dtype=topk_anchor_idxs.dtype).view(-1, 1, 1)
+    candidates = F.pad(topk_anchor_idxs, (0, 1), value=-1)[queue]
     candidates = candidates.where(candidates >= 0, dummy_boxes).long()
     owner = torch.full((len(targets), boxes + turns), -1, device=device)
     for served in range(turns):
@@ -142,69 +150,75 @@ def _one_to_one(best_quality: Tensor, best_boxes: Tensor, targets: Targets, boxe
 
 
 def _adaptive_samples(anchors: DefaultBoxes, targets: Targets, cells: int) -> tuple[Tensor, Tensor]:
-    """ATSS's object for each default box, and whether it is one only so that the object has a box: [B, A] each."""
+    """Returns ATSS's object for each default box, and whether that match is forced. Both are [B, A]."""
     left_out = anchors.usable.new_zeros(len(targets.labels) + 1)
 
     def claim(rows: slice) -> Tensor:
         boxes = targets.boxes[rows]
-        overlap, near = iou(boxes[:, None], anchors.boxes), []
+        overlap = iou(boxes[:, None], anchors.boxes)
+        near = []
         for grid, k in zip(_distance(boxes, anchors).split(anchors.spec.counts, 1), anchors.spec.ks, strict=True):
-            near.append(_top(-grid[:, k // 2 :: k], cells).repeat_interleave(k, dim=1))
+            near.append(_topk_mask(-grid[:, k // 2 :: k], cells).repeat_interleave(k, dim=1))
         candidate = torch.cat(near, dim=1) & anchors.usable
         count = candidate.sum(dim=1, keepdim=True)
         mean = (overlap * candidate).sum(dim=1, keepdim=True) / count
         variance = ((overlap - mean) * candidate).square().sum(dim=1, keepdim=True) / (count - 1).clamp(min=1)
         chosen = candidate & (overlap >= mean + variance.sqrt()) & _inside(boxes, anchors)
         left_out[rows] = ~chosen.any(dim=1)
-        return overlap.where(_or_best(chosen, boxes, anchors, overlap), -1)
+        return overlap.where(_with_fallback(chosen, boxes, anchors, overlap), -1)
 
     _, index = strongest_claims(claim, anchors, targets)
     return index, left_out[index]
 
 
 def _best_default_boxes(boxes: Tensor, overlap: Tensor, anchors: DefaultBoxes, count: int) -> tuple[Tensor, Tensor]:
-    """Each object's best default boxes, by IoU and then by nearness: their qualities and numbers, [rows, count] each.
+    """Returns the match qualities and indices of each object's best default boxes, by IoU and then by distance.
 
-    Ties are common: all the boxes of one area inside a large object, or around a small one. An arbitrary
-    choice among them is one that the head cannot learn, and one that would change with the batch.
+    Both are [rows, count]. IoUs often tie: all boxes of one area inside a large object do, or around a small one.
+    An arbitrary choice among them is one that the head cannot learn, and one that would change with the batch.
     """
     quality = anchors.masked(_distance(boxes, anchors).mul_(-1e-4).add_(overlap), -1)
     # The best boxes lie in the blocks whose own best are best, which are far fewer to sort.
-    blocks = F.pad(quality, (0, -len(anchors) % _BLOCK), value=-1).unflatten(1, (-1, _BLOCK))
+    blocks = F.pad(quality, (0, -len(anchors) % _BLOCK_SIZE), value=-1).unflatten(1, (-1, _BLOCK_SIZE))
     chosen = _largest(blocks.amax(dim=2), count)[1].sort(dim=1).values
-    places = (chosen[..., None] * _BLOCK + torch.arange(_BLOCK, device=quality.device)).flatten(1)
-    best, among_places = _largest(blocks.flatten(1).gather(1, places), count)
-    return best, places.gather(1, among_places)
+    searched_idxs = (chosen[..., None] * _BLOCK_SIZE + torch.arange(_BLOCK_SIZE, device=quality.device)).flatten(1)
+    best, best_among_searched = _largest(blocks.flatten(1).gather(1, searched_idxs), count)
+    return best, searched_idxs.gather(1, best_among_searched)
 
 
 def _largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Each row's largest values, in units of 1 / `_FINENESS`, and their columns. The earlier column wins a tie."""
-    values, count = (values * _FINENESS).trunc_(), min(count, values.shape[1])
+    """Returns each row's largest values times `_QUALITY_SCALE`, and their columns. The earlier column wins a tie."""
+    values = (values * _QUALITY_SCALE).trunc_()
+    count = min(count, values.shape[1])
     if values.is_cpu:  # several times as fast as a sort there. Apple's GPUs would cut these keys to 32 bits
-        columns = (values.long() * _PLACES - torch.arange(values.shape[1])).topk(count).indices
+        columns = (values.long() * _MAX_COLUMNS - torch.arange(values.shape[1])).topk(count).indices
         return values.gather(1, columns), columns
     ranked = values.sort(dim=1, descending=True, stable=True)
     return ranked.values[:, :count], ranked.indices[:, :count]
 
 
-def _or_best(chosen: Tensor, boxes: Tensor, anchors: DefaultBoxes, overlap: Tensor | None = None) -> Tensor:
-    """On a coarse grid a small object may hold no centre. It gets its best default box, so that it is learnt."""
+def _with_fallback(chosen: Tensor, boxes: Tensor, anchors: DefaultBoxes, overlap: Tensor | None = None) -> Tensor:
+    """Returns `chosen`, with its best default box added for any object that has none, as happens on coarse grids."""
     overlap = iou(boxes[:, None], anchors.boxes) if overlap is None else overlap
     _, best = _best_default_boxes(boxes, overlap, anchors, 1)
     return chosen.scatter(1, best, chosen.gather(1, best) | ~chosen.any(dim=1, keepdim=True))
 
 
 def _distance(boxes: Tensor, anchors: DefaultBoxes) -> Tensor:
-    (x, y), (anchor_x, anchor_y) = centres(boxes).T[..., None], centres(anchors.boxes).T.contiguous()
+    """Returns the squared distance between the centres of each object and each default box, [rows, A]."""
+    x, y = centres(boxes).T[..., None]
+    anchor_x, anchor_y = centres(anchors.boxes).T.contiguous()
     return (x - anchor_x).square_().add_((y - anchor_y).square_())
 
 
 def _inside(boxes: Tensor, anchors: DefaultBoxes) -> Tensor:
-    (x1, y1, x2, y2), (x, y) = boxes.T[..., None], centres(anchors.boxes).T.contiguous()
+    """Returns whether each usable default box has its centre in each object, [rows, A]."""
+    x1, y1, x2, y2 = boxes.T[..., None]
+    x, y = centres(anchors.boxes).T.contiguous()
     return (x1 < x) & (x < x2) & (y1 < y) & (y < y2) & anchors.usable
 
 
-def _top(values: Tensor, count: int) -> Tensor:
-    """A mask of each row's largest values."""
+def _topk_mask(values: Tensor, count: int) -> Tensor:
+    """Returns a mask of each row's largest values."""
     index = values.topk(min(count, values.shape[1]), dim=1).indices
     return torch.zeros_like(values, dtype=torch.bool).scatter_(1, index, True)

@@ -140,4 +140,5 @@ class Member(nn.Module):
         with full_precision(predictions.logits):
             with torch.no_grad():
                 match = self.recipe.matcher(predictions.anchors, targets, predictions.detached())
-            return self.recipe.loss(predictions, match), match
+            terms = self.recipe.loss(predictions, match)
+            return terms.with_extra(self.recipe.head.extra_losses(predictions, match)), match

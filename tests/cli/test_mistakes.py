@@ -65,7 +65,7 @@ from tests.helpers import TINY, snapshot, voc_object, write_voc
         ("data=./broken", "write data.root=./broken"),
         ("~seed", "The config has no seed"),
         ("~trainer", "The config has no trainer._target_"),
-        ("nms=3", "nms is a section of the config"),
+        ("trainer=3", "trainer is a section of the config"),
         ("-m nms.iou=0.5,1.5", "nms.iou should be"),
         ("-m data.root=broken,empty", "bad.xml"),
         ("-m matcher=atss matcher.threshold=0.4,0.5", "matcher.threshold is not a setting that anything here reads"),

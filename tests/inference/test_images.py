@@ -166,7 +166,9 @@ def test_the_onnx_file_stands_alone_with_any_batch_and_with_nothing_found(traine
 
 
 def test_an_export_that_differs_from_torch_is_refused(ssd, trained, monkeypatch):
-    monkeypatch.setattr("ssd_lightning.inference.export._Constants.boxes", property(lambda self: self._boxes + 0.1))
+    monkeypatch.setattr(
+        "ssd_lightning.inference.export._FloatDefaultBoxes.boxes", property(lambda self: self._boxes + 0.1)
+    )
     assert "does not give torch's results" in ssd("export", f"checkpoint={trained}", "out=o", status=2).err
     assert not Path("o").exists()
 

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torchvision.ops import box_iou
 
 from ssd_lightning import Detector, UserError
 from ssd_lightning.data.generated import generated_set
@@ -39,3 +40,21 @@ def test_an_nms_with_its_own_algorithm_is_neither_exported_nor_run_in_an_exporte
 def test_an_nms_that_only_adds_settings_is_exported(ssd, trained):
     ssd("export", f"checkpoint={trained}", f"nms._target_={__name__}.OtherDefaults", "nms.top=2", "out=o")
     assert Detector("o/detector.onnx").nms.top == 2
+
+
+def test_a_detector_takes_a_choice_of_nms(trained):
+    photo = generated_set() / "JPEGImages" / "val-000.jpg"
+    options = {"bfloat16": False, "score": 0.001, "top": 3000}
+    found = {name: Detector(trained, nms=name, **options)(photo) for name in ("agnostic", "greedy", "soft")}
+    assert len(found["agnostic"]) < len(found["greedy"]) < len(found["soft"])
+    boxes = found["agnostic"].boxes
+    assert box_iou(boxes, boxes).triu(diagonal=1).max() < 0.451
+    with pytest.raises(UserError, match="did you mean soft"):
+        Detector(trained, nms="sotf")
+
+
+def test_an_exported_file_runs_only_the_nms_that_it_was_exported_with(trained):
+    with pytest.raises(UserError, match="export that with nms=agnostic"):
+        Detector(trained / "onnx/detector.onnx", nms="agnostic")
+    with pytest.raises(UserError, match="SoftNMS has an algorithm of its own"):
+        Detector(trained / "onnx/detector.onnx", nms="soft")

@@ -70,7 +70,7 @@ def suppression(
 ) -> None:
     """Draws the detections above `score`, before and after NMS."""
     after = replace(nms, score=score)
-    stages = {"Before NMS": replace(after, iou=1, top=nms.candidates), f"After NMS at IoU {nms.iou:g}": after}
+    stages = {"Before NMS": NMS(1, score, nms.candidates, top=nms.candidates), f"After NMS at IoU {nms.iou:g}": after}
     with panels(path, f"Decoded boxes that score above {score:g}", 2, _panel_size(image, 6)) as all_axes:
         for axes, (name, stage) in zip(all_axes, stages.items(), strict=True):
             detections = stage.detect(predictions)

@@ -1,0 +1,4 @@
+defaults:
+  - greedy
+
+_target_: ssd_lightning.model.ClassAgnosticNMS
