@@ -16,6 +16,7 @@ from tests.report.conftest import CLASSES, made_up
 def test_the_page_works_offline_sorts_and_keeps_text_as_text(swept, opened):
     page = opened(swept / "report.html")
     assert page.locator("#conclusion p").first.inner_text().startswith("The best variant is #1 (anchors.k=")
+    assert "finished seeds. Positives per object" in page.locator(".note").first.inner_text()
     assert page.locator(".plot").count() == page.locator(".plot .main-svg:first-child").count() > 5
     assert sorted(page.locator("#classes tbody td:first-child").all_inner_texts()) == sorted(CLASSES)
     assert not page.locator("b", has_text="x").filter(has_not_text="#").count()
