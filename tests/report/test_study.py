@@ -1,5 +1,6 @@
 """A study as a program or a notebook uses it."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -87,3 +88,14 @@ def test_a_study_imports_no_heavy_library_until_it_needs_one():
     program = "import sys, ssd_lightning.report.study, ssd_lightning.report.terminal; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not {"matplotlib", "pandas", "pytorch_lightning", "timm", "torch"} & set(loaded)
+
+
+def test_the_example_in_the_manual_runs(swept, tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs" / "reports.md").read_text(encoding="utf-8")
+    [example] = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    (tmp_path / "first").symlink_to(swept)
+    monkeypatch.chdir(tmp_path)
+    scope = {}
+    exec(example, scope)
+    assert set(scope["scores"].dropna().index) == {1, 3}
+    assert scope["detector"].nms.score == 0.3
