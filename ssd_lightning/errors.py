@@ -20,7 +20,7 @@ class UserError(Exception):
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:
-    """The end of a sentence about an unknown name: the closest choice, or else all of them."""
+    """Returns the end of a sentence about an unknown name: the closest choice, or else all of them."""
     choices = list(choices)
     if closest := get_close_matches(name, choices, n=1, cutoff=0.7):
         return f"did you mean {closest[0]}?"
@@ -33,6 +33,6 @@ def listing(names: Iterable[object], most: int = 5) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """Any error on one line, for a table."""
+    """Returns an error as one line, for a table."""
     text = " ".join(str(error).split())
     return text if isinstance(error, UserError) else f"{type(error).__name__}: {text}"

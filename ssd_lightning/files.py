@@ -15,7 +15,7 @@ from ssd_lightning.errors import UserError
 
 @contextmanager
 def atomically(path: Path, suffix: str = "partial", durable: bool = True) -> Iterator[Path]:
-    """Where to write a file that then takes the place of `path`, whole. Rival writers need a `suffix` each.
+    """Yields a temporary path whose file then replaces `path` whole. Concurrent writers need a `suffix` each.
 
     Args:
         durable: Wait until it is on the disk, so that it is whole after a power cut too.
@@ -34,7 +34,7 @@ def atomically(path: Path, suffix: str = "partial", durable: bool = True) -> Ite
 
 @contextmanager
 def replacing_by_name(path: Path, durable: bool = True) -> Iterator[Path]:
-    """One of a command's results, written `atomically` into a folder that is made if need be."""
+    """Yields a path for one of a command's results, written `atomically` into a folder that is made if need be."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomically(path, durable=durable) as partial:
@@ -68,7 +68,7 @@ def read_json(path: Path) -> Any:
 
 
 def digest(*parts: Any) -> str:
-    """A short name for plain data."""
+    """Returns a short hash of plain data."""
     return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:12]
 
 

@@ -78,7 +78,7 @@ def _architectures() -> list[tuple[str, tuple[int, int]]]:
 
 
 def _has_kernels(index: int) -> bool:
-    """Machine code ("sm") runs on later GPUs of its major version, and PTX ("compute") on any later GPU."""
+    """Returns whether torch runs on a GPU. Machine code serves its major version, and PTX any later GPU."""
     device, built = torch.cuda.get_device_capability(index), _architectures()
     if not built:  # ROCm names its architectures otherwise
         return True

@@ -34,7 +34,7 @@ def _warn_once(message: str) -> None:
 
 
 def best_precision(accelerator: str) -> str:
-    """bfloat16 where the hardware has instructions for it: emulated, it is slower than float32.
+    """Returns bfloat16 where the hardware has instructions for it. Emulated, it is slower than float32.
 
     Never float16, whose loss scaler would keep a sweep's variants from training together.
     """
@@ -46,13 +46,13 @@ def best_precision(accelerator: str) -> str:
 
 
 def best_memory_format(accelerator: str, precision: str) -> torch.memory_format:
-    """channels_last pays on a CPU, and on a GPU's tensor cores."""
+    """Returns channels_last where it is faster: on a CPU, and on a GPU's tensor cores."""
     pays = accelerator == "cpu" or (accelerator == "cuda" and precision.endswith("mixed"))
     return torch.channels_last if pays else torch.contiguous_format
 
 
 def keep_freed_memory(unlimited: bool = False) -> None:
-    """glibc gives freed tensors back to the system, which then faults in every page of the next step's anew.
+    """Tells glibc to keep freed memory for the life of the process, which spares each step its page faults.
 
     This keeps up to 1 GB, or all: a training step frees several.
     """
@@ -63,7 +63,7 @@ def keep_freed_memory(unlimited: bool = False) -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether the error, or one that caused it, says that the host or a device has run out of memory."""
+    """Returns whether the error, or one that caused it, says that the host or a device has run out of memory."""
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
     if isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)):

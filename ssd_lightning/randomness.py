@@ -11,7 +11,7 @@ _CPU = torch.device("cpu")
 
 @contextmanager
 def seeded(*keys: int, device: torch.device = _CPU) -> Iterator[None]:
-    """Inside, torch's random numbers depend on `keys` alone. Outside, they go on as if nothing was drawn."""
+    """Seeds torch's random numbers from `keys` for the block, and then restores them as if nothing was drawn."""
     seed = seed_from(*keys)
     others = [] if device.type in ("cpu", "meta") else [device]
     with torch.random.fork_rng(others, device_type=device.type if others else "cuda"):
@@ -27,7 +27,7 @@ def seed_from(*keys: int) -> int:
 
 @contextmanager
 def drawing_from(generator: torch.Generator) -> Iterator[None]:
-    """Inside, a CUDA device's random numbers come from `generator`. Unlike seeding, a CUDA graph can record this."""
+    """Takes a CUDA device's random numbers from `generator` for the block. A CUDA graph cannot record seeding."""
     default = torch.cuda.default_generators[generator.device.index]
     before = default.graphsafe_get_state()
     default.graphsafe_set_state(generator)

@@ -26,7 +26,7 @@ _RULES = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False, coerce_nu
 
 
 def checked(function: F) -> F:
-    """Check and convert the arguments by their annotations. A bad one raises a `UserError` that names it."""
+    """Checks and converts a function's arguments by their annotations. A bad one raises a `UserError` that names it."""
     validated = validate_call(config=_RULES)(function)
     names = list(inspect.signature(function).parameters)
 
@@ -48,12 +48,12 @@ def checked(function: F) -> F:
 
 @dataclass_transform(frozen_default=True)
 def component(cls: type[T]) -> type[T]:
-    """A frozen dataclass whose fields are checked settings."""
+    """Makes a class a frozen dataclass whose fields are checked against their annotations."""
     cls = dataclass(frozen=True)(cls)
     cls.__init__ = checked(cls.__init__)  # type: ignore[method-assign]
     return cls
 
 
 def pair(size: int | Sequence[int]) -> tuple[int, int]:
-    """(height, width) from one number or two."""
+    """Returns (height, width) from one number or two."""
     return (size, size) if isinstance(size, int) else (size[0], size[1])

@@ -6,7 +6,7 @@ from ssd_lightning.errors import UserError
 
 
 def labels_only(config: Config) -> Config:
-    """For a command that builds no loader and no network."""
+    """Returns the part of a config that a command needs if it builds no loader and no network."""
     data = without(config["data"], "size", "batch_size", "workers", "cache_gb") | {
         "_target_": "ssd_lightning.data.Catalog"
     }

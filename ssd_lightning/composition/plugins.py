@@ -55,7 +55,7 @@ class PluginExecutor(Executor):
 
 
 def _run_group(work: Work, folders: list[Path], out: Path, command_pid: int, config: DictConfig) -> None:
-    """Is the task function of a launcher, which may pickle it and call it in another process."""
+    """Runs the group that a launcher's job stands for. The launcher may call this in another process."""
     if os.getpid() != command_pid:
         keep_freed_memory(unlimited=True)
     group = Group.read(folders[config.group])

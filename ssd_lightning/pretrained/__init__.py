@@ -14,7 +14,7 @@ _TORCHVISION = {"ssd300_coco": "SSD300_VGG16_Weights", "ssdlite320_coco": "SSDLi
 
 
 def locate(source: object) -> Path:
-    """The file that `checkpoint=` stands for. A path that exists comes before a name."""
+    """Returns the file that `checkpoint=` stands for. A path that exists comes before a name."""
     name, path = str(source), Path(str(source)).expanduser().resolve()
     if (file := path / "best.ckpt" if path.is_dir() else path).is_file():
         return file

@@ -98,7 +98,7 @@ def _may_set(choosing_key: str, key: str) -> bool:
 
 
 def _follows_from(choosing: Sequence[str], key: str, rows: Sequence[Config], settings: Sequence[Config]) -> bool:
-    """Whether the rows already show a choice, such as that of a config group, that decides a setting's value."""
+    """Returns whether the rows already show a choice, such as a config group's, that decides a setting's value."""
     causes = [cause for cause in choosing if _may_set(cause, key) and all(cause in row for row in rows)]
     by_choice = defaultdict(list)
     for row, each in zip(rows, settings, strict=True):

@@ -167,7 +167,7 @@ class Group:
 
     @classmethod
     def new(cls, out: Path, trainings: list[list[Run]]) -> "Group":
-        """Below a sweep's folder. A single run, whose folder is `out`, holds its group's files itself."""
+        """Returns a group below a sweep's folder. A single run's folder holds its group's files itself."""
         runs = [run for training in trainings for run in training]
         alone = runs[0].folder == out
         return cls(out if alone else out / "groups" / digest([run.identity for run in runs]), trainings)
@@ -178,7 +178,7 @@ class Group:
         return cls(folder, [[Run.read((folder / run).resolve()) for run in training] for training in trainings])
 
     def save(self) -> None:
-        """As the group of its runs. One that does not resume starts from nothing."""
+        """Writes the group, and points its runs at it. Unless it resumes, an earlier training's state is removed."""
         for stale in [self.progress] if self.resumes else [self.progress, self.last, self.trained]:
             stale.unlink(missing_ok=True)
         trainings = [[_relative(run.folder, self.folder) for run in training] for training in self.trainings]
@@ -189,11 +189,11 @@ class Group:
                 run.save()
 
     def owns(self, run: Run) -> bool:
-        """A run that failed in it may have gone to another group."""
+        """Returns whether the run still belongs to this group. After a failure it may have gone to another."""
         return run.group_folder == self.folder
 
     def waiting(self, runs: Sequence[Run]) -> list[Run]:
-        """Those of these runs that it has yet to finish."""
+        """Returns those of the runs that this group has yet to finish."""
         return [run for run in runs if run.status == "pending" and self.owns(run)]
 
     def fail(self, error: str) -> None:
@@ -233,7 +233,7 @@ _RUN_VALIDATOR = TypeAdapter(Run)
 
 
 def _provenance_in_format_1(folder: Path) -> Provenance:
-    """Format 1 kept one digest of the package's whole source, and a training's data fingerprint, once it started."""
+    """Returns what format 1 kept: one digest of the whole source, and the data's fingerprint."""
     if not (path := folder / "environment.json").exists():
         return Provenance()
     recorded = read_json(path)
@@ -242,7 +242,7 @@ def _provenance_in_format_1(folder: Path) -> Provenance:
 
 @lru_cache(maxsize=8192)
 def _parse_config(text: str) -> Any:
-    """Parsing YAML is slow, and a command reads each run's config several times."""
+    """Parses a config once, although a command reads it several times."""
     return yaml.safe_load(text.replace("\\${", "${"))
 
 
@@ -257,7 +257,7 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, Any]], columns: Sequence[s
 
 
 def read_csv(path: Path) -> list[dict[str, Any]]:
-    """What `write_csv` wrote, with its numbers as numbers."""
+    """Returns the rows that `write_csv` wrote, with numbers as numbers."""
     with path.open(encoding="utf-8", newline="") as file:
         return [{name: _as_value(cell) for name, cell in row.items() if cell} for row in csv.DictReader(file)]
 
@@ -270,7 +270,7 @@ def _as_value(cell: str) -> Any:
 
 
 def _as_text(cell: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+    """Escapes text that a spreadsheet would run as a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
 

@@ -55,19 +55,19 @@ class Logger:
         """Raises a `UserError` if its service refuses the user. Called in the command's process, with no run."""
 
     def start(self, run: Run) -> None:
-        """The run is about to train, or to resume."""
+        """Is called before the run trains or resumes."""
 
     def update(self, run: Run, history: Sequence[Metrics]) -> None:
-        """An epoch has ended and its checkpoint is on the disk."""
+        """Is called after each epoch, once its checkpoint is on the disk."""
 
     def finish(self, run: Run, history: Sequence[Metrics], result: RunResult) -> None:
-        """The run has ended."""
+        """Is called when the run has ended."""
 
     def close(self) -> None:
-        """The process is done with the run. Unless `finish` came first, an error or an interrupt cut the run short."""
+        """Is called last. Unless `finish` came first, an error or an interrupt has cut the run short."""
 
     def conclude(self, summary: Summary) -> None:
-        """The sweep has ended. Called in the command's own process, on a logger that has no run."""
+        """Is called when the sweep has ended, in the command's own process, on a logger that has no run."""
 
 
 class TensorBoardLogger(Logger):
@@ -95,13 +95,13 @@ class TensorBoardLogger(Logger):
         self._write({f"best/{name}": value for name, value in result.metrics.items()}, result.metrics.get("epoch", 0))
         self._writer.close()
 
-    def _write(self, figures: Mapping[str, float], epoch: float) -> None:
-        for name, value in figures.items():
+    def _write(self, metrics: Mapping[str, float], epoch: float) -> None:
+        for name, value in metrics.items():
             self._writer.add_scalar(name, value, int(epoch))
         self._writer.flush()
 
 
 def sync_command(out: Path) -> str | None:
-    """What uploads the offline W&B runs below `out`, if there are any."""
+    """Returns the shell command that uploads the offline W&B runs below `out`, if there are any."""
     patterns = [pattern for pattern in ("wandb/offline-run-*", "*/wandb/offline-run-*") if any(out.glob(pattern))]
     return " ".join(["wandb sync", *(f"{shlex.quote(str(out))}/{each}" for each in patterns)]) if patterns else None

@@ -48,7 +48,7 @@ class Provenance:
 
     @classmethod
     def of(cls, config: Config, data: str, work: str) -> "Provenance":
-        """`data` is the data's fingerprint, and `work` is the name of the module that does the command's work."""
+        """Returns a run's provenance. `data` is the data's fingerprint, and `work` names the command's module."""
         named = (target_of({"_target_": name}, key) for key, name in targets(without(config, *NO_EFFECT)))
         modules = [module.__name__ for module in map(inspect.getmodule, named) if module]
         path = config.get("checkpoint")
@@ -80,7 +80,7 @@ def settings_digest(config: Config) -> str:
 
 
 def _sorted_arguments(node: Any, is_top: bool = False) -> Any:
-    """The order in which keys were typed means nothing. That of a plain dict may: it can list steps."""
+    """Sorts constructors' arguments, whose order means nothing. A plain dict keeps its order: it can list steps."""
     if not isinstance(node, dict):
         return node
     names = sorted(node, key=str) if is_top or "_target_" in node else node
@@ -115,7 +115,7 @@ def environment(accelerator: str = "cpu") -> dict[str, Any]:
 
 
 def _commit() -> str | None:
-    """The checkout's, where the package runs from one."""
+    """Returns the git commit, if the package runs from a checkout."""
     if not (_ROOT.parent / ".git").exists():
         return None
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]

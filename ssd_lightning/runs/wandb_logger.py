@@ -85,11 +85,11 @@ class WandbLogger(Logger):
                     ) from None
 
     def start(self, run: Run) -> None:
-        self._connect(_heading(run))
+        self._connect(_run_info(run))
 
     def update(self, run: Run, history: Sequence[Metrics]) -> None:
         if self._live is not None:
-            with _survived():
+            with _ignoring_errors():
                 self._log(self._live, history)
 
     def finish(self, run: Run, history: Sequence[Metrics], result: RunResult) -> None:
@@ -97,24 +97,24 @@ class WandbLogger(Logger):
             self._log(live, history)
             if self.checkpoints and result.status == "finished":
                 live.log_artifact(_artifact(run))
-            _log_outcome(live, result)
+            _log_result(live, result)
 
-        self._finish(_heading(run), write)
+        self._finish(_run_info(run), write)
 
     def close(self) -> None:
         live, self._live = self._live, None
         if live is not None:
-            with _survived():
+            with _ignoring_errors():
                 live.finish(exit_code=1)
 
     def conclude(self, summary: Summary) -> None:
-        heading = _Heading(summary.folder, summary.id, "summary", summary.folder.name, "summary", dict)
-        with _survived():
-            self._connect(heading)
-        self._finish(heading, lambda live: _log_summary(live, summary))
+        info = _RunInfo(summary.folder, summary.id, "summary", summary.folder.name, "summary", dict)
+        with _ignoring_errors():
+            self._connect(info)
+        self._finish(info, lambda live: _log_summary(live, summary))
 
     def _check_entity(self, api: Any) -> None:
-        """Whether an entity that exists takes this user's runs shows only when one is opened."""
+        """Refuses an entity that does not exist. Whether it takes this user's runs shows only when one is opened."""
         entity, unknown = self.entity or _settings().entity, False
         with suppress(Exception):  # no answer is no refusal
             try:
@@ -125,7 +125,7 @@ class WandbLogger(Logger):
         if unknown:
             raise UserError(f"W&B has no user or team named {entity}: correct logger.entity or WANDB_ENTITY.")
 
-    def _connect(self, heading: "_Heading") -> None:
+    def _connect(self, info: "_RunInfo") -> None:
         """Opens the online run, if there is a login and the service answers. A refusal raises a `UserError`."""
         global _unreachable
         if self.offline or _unreachable:
@@ -134,7 +134,7 @@ class WandbLogger(Logger):
         try:
             if _logged_in():
                 self._went_online = True
-                self._live = self._open(heading, "online")
+                self._live = self._open(info, "online")
                 self._next_epoch = self._live.step
         except Exception as error:
             # W&B retries whatever may pass until its time is up, so an error that comes sooner is a refusal.
@@ -146,20 +146,20 @@ class WandbLogger(Logger):
             traceback.print_exc()
             _unreachable = True
 
-    def _finish(self, heading: "_Heading", write: Callable[[Any], None]) -> None:
-        """`write` logs all that is left and finishes the run: the online one, or failing that an offline one."""
-        with _staging_in(heading.folder / "wandb"):
+    def _finish(self, info: "_RunInfo", write: Callable[[Any], None]) -> None:
+        """Calls `write` to log what is left and finish the run: the online one, or failing that an offline one."""
+        with _staging_in(info.folder / "wandb"):
             if self._live is not None:
-                with _survived():
+                with _ignoring_errors():
                     write(self._live)
                     self._live = None
                     return
                 self.close()
-            with _survived():
+            with _ignoring_errors():
                 if _settings().mode != "disabled":
-                    for stale in heading.folder.glob("wandb/offline-run-*"):
+                    for stale in info.folder.glob("wandb/offline-run-*"):
                         shutil.rmtree(stale)
-                    self._live, self._next_epoch = self._open(heading, "offline"), 0
+                    self._live, self._next_epoch = self._open(info, "offline"), 0
                     write(self._live)
                     self._live = None
             self.close()
@@ -173,7 +173,7 @@ class WandbLogger(Logger):
     def _request_stop(self) -> None:
         self.stop_requested = True
 
-    def _open(self, heading: "_Heading", mode: Mode) -> Any:
+    def _open(self, info: "_RunInfo", mode: Mode) -> Any:
         settings = wandb.Settings(
             console="off",
             silent=True,
@@ -195,14 +195,14 @@ class WandbLogger(Logger):
         return wandb.init(
             project=self.project or _settings().project or "ssd_lightning",
             entity=self.entity,
-            group=self.group or _settings().run_group or heading.sweep,
+            group=self.group or _settings().run_group or info.sweep,
             tags=list(self.tags) or None,
-            name=heading.name,
-            job_type=heading.job,
-            id=(agents_run or heading.id) + ("-offline" if mode == "offline" and self._went_online else ""),
+            name=info.name,
+            job_type=info.job,
+            id=(agents_run or info.id) + ("-offline" if mode == "offline" and self._went_online else ""),
             resume="allow" if mode == "online" else None,
-            config=heading.config(),
-            dir=heading.folder,
+            config=info.config(),
+            dir=info.folder,
             mode=mode,
             reinit="create_new",
             settings=settings,
@@ -212,7 +212,7 @@ class WandbLogger(Logger):
 _unreachable = False  # spares the runs that this process has yet to open the wait
 
 
-class _Heading(NamedTuple):
+class _RunInfo(NamedTuple):
     folder: Path
     id: str
     name: str
@@ -221,13 +221,13 @@ class _Heading(NamedTuple):
     config: Callable[[], dict[str, Any]]
 
 
-def _heading(run: Run) -> _Heading:
+def _run_info(run: Run) -> _RunInfo:
     name = replace(run, swept=redacted(run.swept)).name
-    return _Heading(run.folder, run.tracking_id, name, run.sweep, "train", lambda: columns(run))
+    return _RunInfo(run.folder, run.tracking_id, name, run.sweep, "train", lambda: columns(run))
 
 
 def columns(run: Run) -> dict[str, Any]:
-    """The config under its dotted keys. A list cannot be an axis, so it becomes a label, with numbers beside it."""
+    """Returns the config by dotted key. A list cannot be an axis, so it becomes a label, with numbers beside it."""
     flat = {}
     for key, value in redacted(dict(leaves(run.config)) | run.swept).items():
         flat[key] = label(value) if isinstance(value, list) else value
@@ -237,8 +237,8 @@ def columns(run: Run) -> dict[str, Any]:
 
 
 @contextmanager
-def _survived() -> Iterator[None]:
-    """No failure of W&B may end a training. The run's folder has all that was logged."""
+def _ignoring_errors() -> Iterator[None]:
+    """Prints and swallows any error, so that W&B cannot end a training. The run's folder has all that was logged."""
     try:
         yield
     except Exception:
@@ -247,7 +247,7 @@ def _survived() -> Iterator[None]:
 
 @contextmanager
 def _staging_in(folder: Path) -> Iterator[None]:
-    """W&B would keep an artifact's files in the user's data folder, apart from the offline run that needs them."""
+    """Makes W&B keep an artifact's files beside the offline run that needs them, and not in the user's data folder."""
     ours = "WANDB_DATA_DIR" not in os.environ
     os.environ.setdefault("WANDB_DATA_DIR", str(folder))
     try:
@@ -284,7 +284,7 @@ def _artifact(run: Run) -> Any:
     return artifact
 
 
-def _log_outcome(live: Any, result: RunResult) -> None:
+def _log_result(live: Any, result: RunResult) -> None:
     if result.pictures:
         names = dict(enumerate(result.classes))
         # A key for each image, so that its panel shows that image across the runs.
@@ -296,13 +296,13 @@ def _log_outcome(live: Any, result: RunResult) -> None:
 def _log_summary(live: Any, summary: Summary) -> None:
     from plotly.graph_objects import Figure
 
-    rows, conclusion, figures = redacted([summary.rows, summary.conclusion, summary.plots])
+    rows, conclusion, plots = redacted([summary.rows, summary.conclusion, summary.plots])
     names = list(dict.fromkeys(name for row in rows for name in row))
     cells = [[row.get(name) for name in names] for row in rows]
     table = wandb.Table(list(names), cells, allow_mixed_types=True)
     words = wandb.Html("".join(f"<p>{html.escape(line)}</p>" for line in conclusion))
-    plots = {f"report/{name}": wandb.Plotly(Figure(plot, _validate=False)) for name, plot in figures.items()}
-    live.log({"conclusion/words": words, "conclusion/variants": table} | plots)
+    panels = {f"report/{name}": wandb.Plotly(Figure(plot, _validate=False)) for name, plot in plots.items()}
+    live.log({"conclusion/words": words, "conclusion/variants": table} | panels)
     live.notes = " ".join(conclusion)
     live.finish()
 

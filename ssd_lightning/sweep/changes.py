@@ -59,7 +59,7 @@ class Changes:
         return len(self.settings) + len(self.files) + (self.modules != [])
 
     def __str__(self) -> str:
-        """Such as "a change to the code of ssd_lightning.training.losses"."""
+        """Returns a phrase such as "a change to the code of ssd_lightning.training.losses"."""
         parts = [f"{key} (from {label(before)} to {label(now)})" for key, (before, now) in self.settings.items()]
         if not self:
             parts += [f"{key} (now {label(value)})" for key, value in self.new_settings.items()]
@@ -120,7 +120,7 @@ def _values(settings: Config, keys: Sequence[str]) -> str:
 
 
 def _is_same_variant(run: Run, job: Job, changes: Changes) -> bool:
-    """Whether none of the settings that differ was the user's choice on the command line."""
+    """Returns whether none of the settings that differ was the user's choice on the command line."""
     if run.typed is None:
         same_choices = all(key in _UNTYPED_IN_FORMAT_1 for key in changes.settings)
     else:

@@ -30,7 +30,7 @@ class Machine:
         return _ThisMachine()
 
     def settle(self, trainer: Config) -> Config:
-        """The `trainer` settings with no "auto" left, so that all the runs of a sweep get the same."""
+        """Returns the `trainer` config with the devices and precision in place of "auto", the same for every run."""
         accelerator, devices = trainer.get("accelerator", "auto"), trainer.get("devices", 1)
         if accelerator in ("gpu", "cuda") and not self.remote and not self.gpus:
             require_working_gpu()
@@ -93,5 +93,5 @@ def available_cores() -> int:
 
 
 def visible_gpus(setting: str | None, count: int) -> list[str]:
-    """The names by which a worker's own CUDA_VISIBLE_DEVICES can choose among the `count` that the user's leaves."""
+    """Returns each visible GPU's name for a worker's CUDA_VISIBLE_DEVICES, given the user's value of it."""
     return [name.strip() for name in setting.split(",")][:count] if setting else [str(index) for index in range(count)]

@@ -31,7 +31,7 @@ def console() -> Console:
 
 @contextmanager
 def display(console: Console, runs: Sequence[Run]) -> Iterator[None]:
-    """On a terminal, each run's state, epoch, score and time left. In a log, a line for each group's epoch."""
+    """Shows each run's state, epoch, score and time left. In a log file, it prints a line for each epoch."""
     over, said = threading.Event(), set[str]()
     live = Live(console=console, auto_refresh=False, transient=True)
 
@@ -93,7 +93,7 @@ def _table(states: list[tuple[Run, Progress]], height: int) -> Table:
 
 
 def _milestones(states: list[tuple[Run, Progress]]) -> dict[str, str]:
-    """A line for each group, by a key that changes with each epoch, and each tenth of the cache's filling."""
+    """Returns a line for each group, under a key that changes with each epoch and each tenth of the caching."""
     lines = {}
     for path, progress in {progress["path"]: progress for _, progress in states if progress}.items():
         if progress["state"] == "caching" and (tenths := int(10 * progress["fraction"])):

@@ -153,7 +153,7 @@ class Enrolment:
             run.identity, run.provenance = job.identity, job.provenance
 
     def _supersede(self, runs: Sequence[Run]) -> None:
-        """A run that never started holds nothing, and would stay in the table as pending for ever."""
+        """Marks for removal the runs that never started, which would otherwise stay pending for ever."""
         self._superseded += [run for run in runs if run.status == "pending" and not _has_started(run)]
 
     def _note_on_change(self, count: int, state: str, changes: str) -> str:
@@ -167,7 +167,7 @@ class Enrolment:
         )
 
     def _note_other_code(self) -> None:
-        """New runs that join a table of older ones must not seem to be of the same code."""
+        """Tells the user if the new runs join a table of runs from other code."""
         new = [job for job in self.jobs if not self.runs[job.identity].done]
         if self.notes or not new:
             return
@@ -209,7 +209,7 @@ def _distinct(jobs: Sequence[Job]) -> list[Job]:
 
 
 def _has_started(run: Run) -> bool:
-    """Whether it has finished an epoch, or a cluster's job is working on it."""
+    """Returns whether the run has finished an epoch, or a cluster's job is working on it."""
     group = run.group_folder
     return (run.folder / "history.csv").exists() or bool(
         group and ((group / "last.ckpt").exists() or queued_job(group))

@@ -34,7 +34,7 @@ class Executor(ABC):
 
 
 def retry_or_fail(group: Group, out: Path, failure: Failure) -> list[Group]:
-    """The halves to try in place of a group that failed. If there are none, its runs have failed."""
+    """Returns the two halves to try in place of a failed group, or else marks its runs as failed."""
     group = Group.read(group.folder)
     trainings = [waiting for runs in group.trainings if (waiting := group.waiting(runs))]
     if not failure.divisible or len(trainings) < 2:

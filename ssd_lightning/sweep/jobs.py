@@ -87,5 +87,5 @@ def _unread_part(config: Config, top_level_keys: Sequence[str], key: str) -> tup
 
 
 def _tail(value: str) -> str:
-    """The end of a path says more than its start."""
+    """Returns the last part of a path, which says more than its start."""
     return value.removesuffix("/best.ckpt").rstrip("/").rpartition("/")[2][:30]

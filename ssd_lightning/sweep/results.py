@@ -40,5 +40,5 @@ def set_aside_foreign_table(out: Path) -> None:
 
 
 def writing(out: Path) -> FileLock:
-    """The lock on files that the command and a cluster's jobs may both write."""
+    """Returns the lock on the files that the command and a cluster's jobs may both write."""
     return FileLock(out / ".writing.lock")

@@ -164,14 +164,14 @@ def _outside_any_job() -> Iterator[None]:
 
 
 def _on_this_node(work: Work, group: Group, **options: Any) -> None:
-    """The node's GPUs could not be checked where the job was sent from."""
+    """Checks the node's GPUs, which could not be seen from the login node, and does the work."""
     if group.runs[0].config["trainer"]["accelerator"] == "cuda":
         require_working_gpu()
     work(group, **options)
 
 
 def queued_job(folder: Path) -> str | None:
-    """The SLURM job that is waiting or working for the group in this folder."""
+    """Returns the id of the SLURM job that is queued or running for the group in this folder, if any."""
     if not (folder / _JOB).exists() or shutil.which("squeue") is None:
         return None
     job, queue = (folder / _JOB).read_text(), _queue()
@@ -179,7 +179,7 @@ def queued_job(folder: Path) -> str | None:
 
 
 def _queue() -> set[str] | None:
-    """The user's jobs, or None while the controller does not answer. submitit would need an accounting database."""
+    """Returns the user's job ids, or None while SLURM is silent. submitit would need an accounting database."""
     answer = subprocess.run(["squeue", "--me", "--all", "--noheader", "--format=%i"], capture_output=True, text=True)
     return None if answer.returncode else set(answer.stdout.split())
 

@@ -36,7 +36,7 @@ class Failure(NamedTuple):
 
 
 def attempt(work: Work, folder: Path, **options: Any) -> Failure | None:
-    """Does a group's work."""
+    """Does a group's work, and returns how it failed, if it did."""
     group = Group.read(folder)
     try:
         with quiet_lightning():
@@ -51,7 +51,7 @@ def attempt(work: Work, folder: Path, **options: Any) -> Failure | None:
 
 
 def local_rank(work: Work, folder: Path, environment: dict[str, str], threads: int, report: Any) -> None:
-    """The entry point of a local worker. Down the pipe `report` it sends `RELEASED`, and then what `attempt` gives."""
+    """Runs one rank of a local worker. It sends `RELEASED` down the pipe `report`, and then the result of `attempt`."""
     os.setsid()  # so that its loaders and helpers can be killed with it
     threading.Thread(target=_die_with_the_command, daemon=True).start()
     os.environ.clear()
