@@ -26,7 +26,7 @@ class Samples(Dataset):
 
     def __getitem__(self, index):
         record = self.records[index]
-        record = record.only(~record.difficult)
+        record = record.select_objects(~record.difficult)
         boxes = tv_tensors.BoundingBoxes(record.boxes.astype("f"), format="XYXY", canvas_size=record.size[::-1])
         labels = torch.tensor([self.classes.index(name) + 1 for name in record.names], dtype=torch.long)
         return self.policy(self.decode(record.image), {"boxes": boxes, "labels": labels})

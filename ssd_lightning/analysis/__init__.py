@@ -1,1 +1,1 @@
-"""Judging and fitting default boxes on labels alone."""
+"""Evaluating and fitting default boxes on labels alone, without training."""

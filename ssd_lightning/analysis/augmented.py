@@ -1,4 +1,4 @@
-"""The objects as one epoch of augmentation leaves them."""
+"""The training objects after one epoch of augmentation."""
 
 from collections.abc import Sequence
 
@@ -12,11 +12,14 @@ _SIDE = 32  # boxes are fractions of the image, so the input's size does not mat
 
 
 def augmented_objects(records: Records, classes: Sequence[str], augment: Augment, seed: int) -> Targets:
-    dataset = _Blank(records, classes, (_SIDE, _SIDE), augment, seed)
+    """Returns the objects of the first epoch's augmented images, with boxes as fractions of the image."""
+    dataset = _BlankImageSet(records, classes, (_SIDE, _SIDE), augment, seed)
     return dataset.__getitems__([(0, index) for index in range(len(records))]).targets.normalized()
 
 
-class _Blank(TrainingSet):
+class _BlankImageSet(TrainingSet):
+    """Augments black images of the right sizes, so that no image file is needed."""
+
     def image(self, index: int) -> np.ndarray:
         width, height = self.records[index].size or (0, 0)
         return np.zeros((height, width, 3), dtype=np.uint8)

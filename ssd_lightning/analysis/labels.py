@@ -1,5 +1,7 @@
 """The objects that a detector would be trained on, as fractions of their images."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -9,24 +11,27 @@ from ssd_lightning.structures import Targets
 
 
 def training_objects(records: Records) -> Targets:
+    """Returns the objects that are neither difficult nor crowd regions, with boxes as fractions of the image."""
     if unsized := np.flatnonzero(records.sizes[:, 0] == 0).tolist():
-        raise UserError(f"{records.where(unsized[0])} states no size, and its image is missing: add either.")
+        raise UserError(f"{records.describe(unsized[0])} states no size, and its image is missing: add either.")
     return records.targets(records.classes, torch.float32).learnable().normalized()
 
 
-def crowding(objects: Targets, size: int) -> list[tuple[np.ndarray, Targets]]:
-    """Batches of about `size` objects, each with its rows in `objects`.
+def batches_by_object_count(objects: Targets, batch_objects: int) -> list[tuple[np.ndarray, Targets]]:
+    """Returns batches of about `batch_objects` objects, each with the rows that its objects have in `objects`.
 
-    Images with as many objects go together, since a matcher's cost grows with the most crowded one of a batch.
+    Images with similar numbers of objects go together, since a matcher's cost grows with a batch's most crowded image.
     """
     counts = objects.image.bincount(minlength=len(objects))
-    rows = counts[objects.image].argsort(stable=True)
-    _, image, per_image = objects.image[rows].unique_consecutive(return_inverse=True, return_counts=True)
-    batch_of = (per_image.cumsum(0) - per_image).div(size, rounding_mode="floor")[image]
-    lengths, batches = batch_of.unique_consecutive(return_counts=True)[1].tolist(), []
-    for part, images in zip(rows.split(lengths), image.split(lengths), strict=True):
-        batch, places = objects.only(part), images - images[0]
+    sorted_rows = counts[objects.image].argsort(stable=True)
+    _, image_rank, per_image = objects.image[sorted_rows].unique_consecutive(return_inverse=True, return_counts=True)
+    first_rows = per_image.cumsum(0) - per_image
+    batch_index = (first_rows // batch_objects)[image_rank]
+    lengths = batch_index.unique_consecutive(return_counts=True)[1].tolist()
+    batches = []
+    for rows, ranks in zip(sorted_rows.split(lengths), image_rank.split(lengths), strict=True):
+        batch = objects.only(rows)
         ids = batch.image.unique_consecutive()
-        batch.image, batch.ids, batch.sizes, batch.most = places, ids, objects.sizes[ids], int(counts[ids].max())
-        batches.append((part.numpy(), batch))
+        batch = replace(batch, image=ranks - ranks[0], ids=ids, sizes=objects.sizes[ids], most=int(counts[ids].max()))
+        batches.append((rows.numpy(), batch))
     return batches

@@ -1,4 +1,8 @@
-"""From VOC or COCO files to batches: read, check, split, decode, augment."""
+"""Turns label files and images into batches: reading, checking, splitting, decoding and augmentation.
+
+`DetectionDataModule` makes the loaders. Its `Catalog` holds each split as `Records`, which come from a reader in
+`formats`. `TrainingSet` and `EvaluationSet` turn those records into batches.
+"""
 
 import lazy_loader
 

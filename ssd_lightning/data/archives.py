@@ -15,11 +15,11 @@ from ssd_lightning.settings import component
 
 @component
 class Archive:
-    """A file that holds part of a data set.
+    """A tar or zip file that holds part of a public data set.
 
     Attributes:
-        has: A file of it, below `data.root`. Where that exists, it is not fetched.
-        inside: The folder in it whose contents go into `data.root`.
+        has: The path of one of its files below `data.root`. If that file exists, the archive is not fetched.
+        inside: The folder in the archive whose contents go into `data.root`.
     """
 
     url: str
@@ -28,32 +28,32 @@ class Archive:
     inside: str = ""
 
     def fetch(self, root: Path) -> None:
-        """An interrupted download goes on where it stopped."""
+        """Downloads and unpacks the archive into `root`, unless it is there. An interrupted download is resumed."""
         if (root / self.has).exists():
             return
-        work = root / ".download"
+        download_folder = root / ".download"
         try:
-            work.mkdir(parents=True, exist_ok=True)
-            with FileLock(work / "lock"):
+            download_folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(download_folder / "lock"):
                 if not (root / self.has).exists():
-                    self._unpack(self._download(work), root)
+                    self._unpack(self._download(download_folder), root)
         except (OSError, tarfile.TarError, zipfile.BadZipFile) as error:
             raise UserError(
                 f"{self.url} cannot be fetched into {root} ({describe(error)}): run the command again."
             ) from None
 
-    def _download(self, work: Path) -> Path:
-        path = work / self.url.rpartition("/")[2]
+    def _download(self, download_folder: Path) -> Path:
+        path = download_folder / self.url.rpartition("/")[2]
         download(self.url, path)
         with path.open("rb") as file:
-            found = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
-        if found != self.md5:
+            checksum = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+        if checksum != self.md5:
             path.unlink()
-            raise UserError(f"{self.url} came with the checksum {found} and not {self.md5}: run the command again.")
+            raise UserError(f"{self.url} came with the checksum {checksum} and not {self.md5}: run the command again.")
         return path
 
     def _unpack(self, path: Path, root: Path) -> None:
-        """Nothing can land outside `root`, and no file that is there is replaced. `has` comes last."""
+        """Moves the archive's files into `root`, replacing none. The file `has` comes last, as it marks completion."""
         staging = path.with_suffix(".unpacked")
         shutil.rmtree(staging, ignore_errors=True)
         if zipfile.is_zipfile(path) and path.suffix == ".zip":

@@ -11,28 +11,32 @@ import numpy as np
 from pydantic import Field
 
 from ssd_lightning.data.archives import Archive
-from ssd_lightning.data.classes import Choice
+from ssd_lightning.data.classes import ClassSelection
 from ssd_lightning.data.dataset_files import DatasetFiles
 from ssd_lightning.data.generated import generated_set
 from ssd_lightning.data.groups import check_group_by
 from ssd_lightning.data.layout import WHOLE_SET
-from ssd_lightning.data.records import Records, joined
+from ssd_lightning.data.records import Records, concatenate
 from ssd_lightning.data.signatures import image_hashes
-from ssd_lightning.data.splitting import Division, SplitSettings
+from ssd_lightning.data.splitting import SplitOptions, Splitter
 from ssd_lightning.errors import UserError, listing, suggest
 from ssd_lightning.settings import Share, Whole, checked
 
 SplitNames = str | Sequence[str] | None
-Part = Annotated[float, Field(gt=0, le=1)]
+PositiveFraction = Annotated[float, Field(gt=0, le=1)]
 
 
 class Catalog:
-    """Reads and checks a data set. The arguments are `DetectionDataModule`'s.
+    """Reads and checks a data set, and gives the records of its splits. `DetectionDataModule` describes the arguments.
+
+    `train`, `val` and `test` are roles. Each is filled by one or more of the splits that the files define, such as
+    `VOC2007/trainval` or `val2017`.
 
     Attributes:
-        categories: The user's id for each class name, in the order of the labels.
-        scoring: Whose rules score this data set.
-        has_splits: Whether the data set itself says how it is divided.
+        categories: The id of each class in the label files, by name and in the order of the labels.
+        scoring: The benchmark whose rules score this data set.
+        has_splits: Whether the files divide the data set into splits.
+        problems: What has been repaired or left out so far.
     """
 
     @checked
@@ -46,7 +50,7 @@ class Catalog:
         test: SplitNames = "test",
         holdout: Share | None = None,
         seed: Whole = 0,
-        fraction: Part = 1.0,
+        fraction: PositiveFraction = 1.0,
         keep: Sequence[str] | None = None,
         drop: Sequence[str] = (),
         merge: Mapping[str, Sequence[str]] | None = None,
@@ -60,121 +64,129 @@ class Catalog:
         trained_on: Sequence[int] = (),
     ) -> None:
         check_group_by(group_by)
-        root, images, annotations = (path and path.expanduser().resolve() for path in (root, images, annotations))
-        self.root = root or generated_set()
-        if download and not archives:
-            raise UserError("data.download needs a known data set: add data=voc07, data=voc0712 or data=coco.")
-        if archives and not download and not self.root.exists():
-            raise UserError(f"data.root={self.root} does not exist: add data.download=true, or name your copy.")
-        if download:
-            for archive in archives:
-                archive.fetch(self.root)
-        self.source = source = DatasetFiles(self.root, images, annotations, need_images)
-        self.problems = source.problems
-        self._split_settings = SplitSettings(holdout, fraction, seed, group_by, held_out, trained_on)
-        self.has_splits = source.reader.splits != [WHOLE_SET]
-        self._roles = {
-            role: self._splits(role, names) for role, names in (("train", train), ("val", val), ("test", test))
+        self.root = _absolute(root) or generated_set()
+        _ensure_downloaded(self.root, archives, download)
+        self._files = DatasetFiles(self.root, _absolute(images), _absolute(annotations), need_images)
+        self._split_options = SplitOptions(holdout, fraction, seed, group_by, held_out, trained_on)
+        self._records: dict[str, Records] = {}
+        self.problems = self._files.problems
+
+        reader = self._files.reader
+        self._splits_by_role = {
+            "train": self._resolve_names("train", train),
+            "val": self._resolve_names("val", val),
+            "test": self._resolve_names("test", test),
         }
-        for split in chain(*self._roles.values()):
-            source.read(split)
-        self._stated, self.scoring = dict(source.reader.categories), source.reader.scoring
-        choice = Choice(keep, drop, merge or {}, case_sensitive)
-        self._names, self.categories = choice.apply(self._stated, source.problems)
-        self._ready: dict[str, Records] = {}
+        for split in chain(*self._splits_by_role.values()):
+            self._files.read(split)
+        self.has_splits = reader.splits != [WHOLE_SET]
+        self.scoring = reader.scoring
+
+        self._stated_categories = dict(reader.categories)
+        selection = ClassSelection(keep, drop, merge or {}, case_sensitive)
+        self._renames, self.categories = selection.apply(self._stated_categories, self.problems)
         if not self.categories:
             remedy = "point data.root at a labelled data set"
-            if not self._roles["train"]:
-                remedy += f", and name its splits ({listing(source.reader.splits)}) with data.train"
+            if not self._splits_by_role["train"]:
+                remedy += f", and name its splits ({listing(reader.splits)}) with data.train"
             raise UserError(f"{self.root} has no labelled objects: {remedy}.")
 
     def split(self, name: str) -> Records:
-        """The records of `train`, `val` or `test`, or of any other split by the data set's own name for it."""
-        if name not in self._ready:
-            if not len(records := self._as_labelled(name)):
-                remedy = f"name one with data.{name}" if name in self._roles else "choose another"
-                splits = listing(self.source.reader.splits, 8)
+        """Returns the records of `train`, `val` or `test`, or of any other split by the data set's own name for it."""
+        if name not in self._records:
+            records = self._with_all_classes(name)
+            if not len(records):
+                remedy = f"name one with data.{name}" if name in self._splits_by_role else "choose another"
+                splits = listing(self._files.reader.splits, 8)
                 raise UserError(f"{self.root} has no {name} images: {remedy} (splits: {splits}).")
-            self._ready[name] = self._with_chosen_classes(records)
-        return self._ready[name]
+            self._records[name] = self._select_classes(records)
+        return self._records[name]
 
     def used(self) -> dict[str, Records]:
-        """Each of train, val and test that has images."""
-        return {role: self.split(role) for role in self._roles if role != "test" or len(self._listed("test"))}
+        """Returns the records of `train` and `val`, and of `test` if it has images."""
+        roles = ["train", "val", "test"] if len(self._read_role("test")) else ["train", "val"]
+        return {role: self.split(role) for role in roles}
 
     @cached_property
     def whole(self) -> Records:
-        """Every image that has a role, once, before any is left out of training."""
-        return self._with_chosen_classes(self._joined(list(chain(*self._roles.values()))))
-
-    def notes(self) -> list[str]:
-        """What a user should know about the splits used so far."""
-        counts = {name: f"{len(records):,}" for name, records in self._ready.items()}
-        sizes = ", ".join(count if name == WHOLE_SET else f"{count} {name}" for name, count in counts.items())
-        classes = "1 class" if len(self.categories) == 1 else f"{len(self.categories)} classes"
-        notes = [f"{self.root}: {sizes} images; {classes}."]
-        if "val" in self._ready and self.holds_out:
-            notes.append("The validation images are held out of the training split.")
-        notes += self._trained_on_notes()
-        if unused := self.source.unused_labels():
-            where = f"splits: {listing(self.source.reader.splits, 8)}"
-            notes.append(f"Label files that no split in use has: {len(unused):,} ({listing(unused, 3)}; {where}).")
-        else:
-            self.source.note_unlabelled()
-        for name, records in self._ready.items():
-            present = set(records.present)
-            absent = [category for category in self.categories if category not in present]
-            self.source.problems.name(f"Classes with no object in {name}", absent)
-        return notes + self.source.problems.notes()
-
-    def fingerprint(self, *names: str) -> str:
-        """Changes with the labels of these splits, and with the content of any of their images."""
-        total = hashlib.sha256(repr(self.categories).encode())
-        for records in map(self.split, names):
-            for name in ("ids", "sizes", "image", "boxes", "labels", "difficult", "crowd", "area"):
-                total.update(getattr(records, name).tobytes())
-            if self.source.need_images:
-                total.update(records.contents.tobytes())
-        return total.hexdigest()
-
-    def trained_on(self) -> list[int]:
-        """Returns what a checkpoint stores as `trained_on`: the training images' hashes, and those given here."""
-        now, before = self._as_labelled("train"), self._division.trained_before()
-        return sorted({*self._split_settings.trained_on, *image_hashes(now), *image_hashes(before)})
-
-    def held_out(self) -> list[int]:
-        """Returns what a checkpoint stores as `held_out`: the validation images' hashes, if they were held out."""
-        return self.split("val").contents.tolist() if self.holds_out else []
-
-    def count_trained_on(self, split: str) -> int:
-        """Returns how many images of a split the checkpoint was trained on, or on a relative of."""
-        if not (self._split_settings.trained_on or self._split_settings.held_out):
-            return 0
-        return self._division.count_trained_on(self._as_labelled(split))
+        """Every image of the three roles, once each, including those that are left out of training."""
+        return self._select_classes(self._read(list(chain(*self._splits_by_role.values()))))
 
     @property
     def holds_out(self) -> bool:
         """Whether the validation images come out of the training split."""
-        return self._division.holds_out
+        return self._splitter.holds_out
+
+    def notes(self) -> list[str]:
+        """Returns sentences for the user about the splits used so far: their sizes, and any problems."""
+        sizes = ", ".join(
+            f"{len(records):,}" if name == WHOLE_SET else f"{len(records):,} {name}"
+            for name, records in self._records.items()
+        )
+        classes = "1 class" if len(self.categories) == 1 else f"{len(self.categories)} classes"
+        notes = [f"{self.root}: {sizes} images; {classes}."]
+        if "val" in self._records and self.holds_out:
+            notes.append("The validation images are held out of the training split.")
+        notes += self._trained_on_notes()
+        if unread := self._files.unread_label_files():
+            splits = listing(self._files.reader.splits, 8)
+            notes.append(
+                f"Label files outside the splits in use: {len(unread):,} ({listing(unread, 3)}; splits: {splits})."
+            )
+        else:
+            self._files.report_unlabelled_images()
+        for name, records in self._records.items():
+            present = set(records.present_classes)
+            absent = [category for category in self.categories if category not in present]
+            self.problems.add_names(f"Classes with no object in {name}", absent)
+        return notes + self.problems.notes()
+
+    def fingerprint(self, *names: str) -> str:
+        """Returns a digest that changes with the labels of these splits, and with the content of their images."""
+        hasher = hashlib.sha256(repr(self.categories).encode())
+        for records in map(self.split, names):
+            for column in ("ids", "sizes", "image", "boxes", "labels", "difficult", "crowd", "area"):
+                hasher.update(getattr(records, column).tobytes())
+            if self._files.need_images:
+                hasher.update(records.content_hashes.tobytes())
+        return hasher.hexdigest()
+
+    def trained_on(self) -> list[int]:
+        """Returns what a checkpoint stores as `trained_on`: the training images' hashes, and those given here."""
+        now = image_hashes(self._with_all_classes("train"))
+        before = image_hashes(self._splitter.trained_before())
+        return sorted({*self._split_options.trained_on, *now, *before})
+
+    def held_out(self) -> list[int]:
+        """Returns what a checkpoint stores as `held_out`: the validation images' hashes, if they were held out."""
+        return self.split("val").content_hashes.tolist() if self.holds_out else []
+
+    def count_trained_on(self, split: str) -> int:
+        """Returns how many images of a split the checkpoint was trained on, counting copies and near-duplicates."""
+        if not (self._split_options.trained_on or self._split_options.held_out):
+            return 0
+        return self._splitter.count_trained_on(self._with_all_classes(split))
 
     @cached_property
-    def _division(self) -> Division:
-        train, val, test = (self._listed(role) for role in ("train", "val", "test"))
-        return Division(self.source, train, val, test, self._split_settings)
+    def _splitter(self) -> Splitter:
+        train, val, test = map(self._read_role, ("train", "val", "test"))
+        return Splitter(self._files, train, val, test, self._split_options)
 
-    def _as_labelled(self, name: str) -> Records:
-        """A split with all its classes. The choice of images must not depend on the choice of classes."""
+    def _with_all_classes(self, name: str) -> Records:
+        """Returns a split before classes are selected, which must not affect the choice of images."""
         if name in ("train", "val"):
-            return self._division.train_and_val[name]
-        return self._joined(self._roles[name] if name in self._roles else self._splits("split", name))
+            return self._splitter.train_and_val[name]
+        if name == "test":
+            return self._read_role(name)
+        return self._read(self._resolve_names("split", name))
 
-    def _with_chosen_classes(self, records: Records) -> Records:
-        return records.renamed(self._names, list(self.categories))
+    def _select_classes(self, records: Records) -> Records:
+        return records.with_classes(list(self.categories), self._renames)
 
     def _trained_on_notes(self) -> Iterator[str]:
         """Yields a note for each scored split that has images which the checkpoint was trained on."""
-        was = "was" if self._split_settings.trained_on else "may have been"
-        for name, records in self._ready.items():
+        was = "was" if self._split_options.trained_on else "may have been"
+        for name, records in self._records.items():
             if name != "train" and (count := self.count_trained_on(name)):
                 images = "images" if name == WHOLE_SET else f"{name} images"
                 yield (
@@ -182,26 +194,48 @@ class Catalog:
                     "or on near-duplicates of them, which inflates its scores there."
                 )
 
-    def _listed(self, role: str) -> Records:
-        return self._joined(self._roles[role])
+    def _read_role(self, role: str) -> Records:
+        """Returns a role's images as the files list them, before any is held out or left out."""
+        return self._read(self._splits_by_role[role])
 
-    def _joined(self, splits: Sequence[str]) -> Records:
-        records = joined([self.source.read(split) for split in dict.fromkeys(splits)])
-        if unknown := set(records.present) - set(self._stated):
+    def _read(self, splits: Sequence[str]) -> Records:
+        """Returns the images of these splits of the files, with each image once."""
+        records = concatenate([self._files.read(split) for split in dict.fromkeys(splits)])
+        if unknown := set(records.present_classes) - set(self._stated_categories):
             raise UserError(f"{listing(splits)} has classes of its own ({listing(unknown)}): name it with data.test.")
         if len(splits) > 1:
-            records = records.of_images(np.isin(np.arange(len(records)), np.unique(records.keys, return_index=True)[1]))
+            _, first_occurrences = np.unique(records.keys, return_index=True)
+            records = records.select_images(np.isin(np.arange(len(records)), first_occurrences))
         return records
 
-    def _splits(self, role: str, names: SplitNames) -> list[str]:
+    def _resolve_names(self, role: str, names: SplitNames) -> list[str]:
+        """Returns the files' splits that `names` mean. Only a role's default name may match none."""
+        if isinstance(names, str):
+            names = [names]
         splits = []
-        for name in [names] if isinstance(names, str) else names or []:
-            found = self.source.matching(name)
-            if name == role == "train":
-                found = found or self.source.matching("trainval") or self.source.matching(WHOLE_SET)
-            if not found and name != role:
-                key, known = role if role == "split" else f"data.{role}", self.source.reader.splits
-                known = [each.rpartition("/")[2] for each in known] if "/" not in name else known
+        for name in names or []:
+            matches = self._files.matching_splits(name)
+            if not matches and name == role == "train":
+                matches = self._files.matching_splits("trainval") or self._files.matching_splits(WHOLE_SET)
+            if not matches and name != role:
+                key = "split" if role == "split" else f"data.{role}"
+                known = self._files.reader.splits
+                if "/" not in name:
+                    known = [split.rpartition("/")[2] for split in known]
                 raise UserError(f"{key}={name} is not a split of {self.root}: {suggest(name, dict.fromkeys(known))}")
-            splits += found
+            splits += matches
         return splits
+
+
+def _absolute(path: Path | None) -> Path | None:
+    return path.expanduser().resolve() if path else None
+
+
+def _ensure_downloaded(root: Path, archives: Sequence[Archive], download: bool) -> None:
+    if download and not archives:
+        raise UserError("data.download needs a known data set: add data=voc07, data=voc0712 or data=coco.")
+    if download:
+        for archive in archives:
+            archive.fetch(root)
+    elif archives and not root.exists():
+        raise UserError(f"data.root={root} does not exist: add data.download=true, or name your copy.")

@@ -1,101 +1,125 @@
-"""The one place where records are checked and repaired, whichever reader they came from."""
+"""Checking and repairing records, whichever reader they came from."""
 
 import os
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ssd_lightning import limits
-from ssd_lightning.data.image_info import probe
-from ssd_lightning.data.images import SIDEWAYS, Header
+from ssd_lightning.data.image_info import inspect_images
+from ssd_lightning.data.images import SIDEWAYS_ORIENTATIONS, ImageHeader
 from ssd_lightning.data.records import Records
 from ssd_lightning.errors import UserError, listing
 
-UNREADABLE = "Unreadable images left out"
+UNREADABLE_IMAGES = "Unreadable images left out"
 
 
 class Problems:
-    """What was wrong with a data set, and was repaired or left out: for each kind, the file of each case."""
+    """Collects what was wrong with a data set, and was repaired or left out.
+
+    Attributes:
+        found: For each kind of problem, the file or name of each case, under a key that identifies the case.
+    """
 
     def __init__(self) -> None:
-        self.found: dict[str, dict[Any, str]] = defaultdict(dict)
+        self.found: dict[str, dict[Hashable, str]] = defaultdict(dict)
 
-    def add(self, what: str, records: Records, images: np.ndarray) -> None:
-        """A case for each of these places. One that is met again, in another split, counts once."""
-        seen: dict[int, int] = defaultdict(int)
-        for place in images.tolist():
-            seen[place] += 1
-            self.found[what][records.where(place), seen[place]] = records.where(place)
+    def add_images(self, problem: str, records: Records, indices: np.ndarray) -> None:
+        """Adds a case for each image index, which may repeat. A case that another split has too counts once."""
+        occurrences: Counter[int] = Counter()
+        for index in indices.tolist():
+            occurrences[index] += 1
+            location = records.describe(index)
+            self.found[problem][location, occurrences[index]] = location
 
-    def name(self, what: str, files: Iterable[str]) -> None:
-        for file in files:
-            self.found[what][file] = file
+    def add_names(self, problem: str, names: Iterable[str]) -> None:
+        """Adds a case for each of these files or classes."""
+        for name in names:
+            self.found[problem][name] = name
 
     def notes(self) -> list[str]:
+        """Returns a sentence for each kind of problem, with its count and its first few cases."""
         notes = []
-        for what, cases in self.found.items():
-            files = dict.fromkeys(Path(file).name if Path(file).is_absolute() else file for file in cases.values())
-            notes.append(f"{what}: {len(cases):,} ({listing(files, 3)}).")
+        for problem, cases in self.found.items():
+            names = dict.fromkeys(Path(name).name if Path(name).is_absolute() else name for name in cases.values())
+            notes.append(f"{problem}: {len(cases):,} ({listing(names, 3)}).")
         return notes
 
 
-def checked_images(records: Records, place: Any, need_images: bool, problems: Problems) -> Records:
-    """With the sizes that the files have. Where images are needed, without those that are missing or unreadable."""
-    facts, stated, boxes = probe(records.files.tolist(), place, need_images), records.sizes, records.boxes
-    sideways, readable = np.isin(facts["orientation"], SIDEWAYS), facts["readable"]
-    upright = np.where(sideways[:, None], facts["size"][:, ::-1], facts["size"])
-    differs = readable & stated.any(axis=1) & (stated != upright).any(axis=1)
-    ignored_rotation = differs & sideways & (stated == facts["size"]).all(axis=1)
-    if ignored_rotation.any():
-        boxes = boxes.copy()
-        for image in np.flatnonzero(ignored_rotation):
-            rows = slice(*records.image.searchsorted([image, image + 1]))
-            boxes[rows] = Header(tuple(facts["size"][image]), facts["orientation"][image]).upright(boxes[rows])
-    problems.add("Boxes turned with their photo's EXIF rotation, in images", records, np.flatnonzero(ignored_rotation))
-    problems.add("Stated sizes replaced by the image's own", records, np.flatnonzero(differs & ~ignored_rotation))
-    records = replace(
-        records,
-        sizes=np.where(readable[:, None], upright, stated),
-        boxes=boxes,
-        contents=facts["content"],
-        perceptual_hashes=facts["perceptual_hash"],
-    )
+def check_images(records: Records, index_key: object, need_images: bool, problems: Problems) -> Records:
+    """Returns the records with their images' true sizes and hashes.
+
+    With `need_images`, the images that are missing or unreadable are left out.
+    """
+    info = inspect_images(records.image_files.tolist(), index_key, decode=need_images)
+    records = _with_true_sizes(records, info, problems)
+    records = replace(records, content_hashes=info["content_hash"], perceptual_hashes=info["perceptual_hash"])
     if not need_images:
         return records
-    missing = facts["stamp"] == 0
+
+    missing = info["stamp"] == 0
+    readable = info["readable"]
     if 2 * missing.sum() > len(records):
-        first = records.where(int(missing.argmax()))
-        remedy = "restore them, or name their folder with data.images"
-        raise UserError(f"The image of {first} is missing, as are {missing.sum():,} of {len(records):,}: {remedy}.")
-    problems.add("Labels left out, because their image is missing", records, np.flatnonzero(missing))
-    broken = [*map(os.fsdecode, records.files[~missing & ~readable])]
-    if broken and not readable.any():
-        raise UserError(f"{Path(broken[0])} cannot be read as an image, nor can any of its split: replace them.")
-    problems.name(UNREADABLE, broken)
-    return records.of_images(readable)
+        raise UserError(
+            f"The image of {records.describe(int(missing.argmax()))} is missing, as are {missing.sum():,} of "
+            f"{len(records):,}: restore them, or name their folder with data.images."
+        )
+    problems.add_images("Labels left out, because their image is missing", records, np.flatnonzero(missing))
+    unreadable = [os.fsdecode(path) for path in records.image_files[~missing & ~readable]]
+    if unreadable and not readable.any():
+        raise UserError(f"{unreadable[0]} cannot be read as an image, nor can any other of its split: replace them.")
+    problems.add_names(UNREADABLE_IMAGES, unreadable)
+    return records.select_images(readable)
 
 
-def checked_boxes(records: Records, problems: Problems) -> Records:
-    """With corners in order and inside their image, and without empty boxes."""
-    boxes, image = records.boxes, records.image
-    if len(wrong := image[~np.isfinite(boxes).all(axis=1)]):
-        raise UserError(f"{records.where(wrong[0])} has a box that is not four numbers: correct it.")
-    if (counts := np.bincount(image, minlength=1)).max() > limits.BOXES:
-        crowded = records.where(int(counts.argmax()))
+def check_boxes(records: Records, problems: Problems) -> Records:
+    """Returns the records with the boxes' corners in order and inside their image, and without empty boxes."""
+    boxes = records.boxes
+    image = records.image
+    not_finite = ~np.isfinite(boxes).all(axis=1)
+    if not_finite.any():
+        raise UserError(f"{records.describe(image[not_finite][0])} has a box that is not four numbers: correct it.")
+    counts = np.bincount(image, minlength=1)
+    if counts.max() > limits.BOXES:
+        crowded = records.describe(int(counts.argmax()))
         raise UserError(f"{crowded} has {counts.max():,} boxes, past the limit of {limits.BOXES:,}: cut it into tiles.")
     if len(boxes) and 0 < boxes.max() <= 1 and (boxes % 1).any():
-        raise UserError(f"The boxes of {records.where(image[0])} and the rest are fractions: export them in pixels.")
-    start, end = np.minimum(boxes[:, :2], boxes[:, 2:]), np.maximum(boxes[:, :2], boxes[:, 2:])
-    swapped, size = (start != boxes[:, :2]).any(axis=1), np.where(records.sizes, records.sizes, np.inf)[image]
-    outside = ((start < -1) | (end > size + 1)).any(axis=1)  # one pixel is only another way of counting
-    sides = end.clip(0, size, out=end) - start.clip(0, size, out=start)
+        raise UserError(f"The boxes of {records.describe(image[0])} and the rest are fractions: export them in pixels.")
+
+    top_left = np.minimum(boxes[:, :2], boxes[:, 2:])
+    bottom_right = np.maximum(boxes[:, :2], boxes[:, 2:])
+    swapped = (top_left != boxes[:, :2]).any(axis=1)
+    image_size = np.where(records.sizes, records.sizes, np.inf)[image]
+    # An overhang of one pixel only means that the tool counts pixels differently, so it is not reported.
+    outside = ((top_left < -1) | (bottom_right > image_size + 1)).any(axis=1)
+    top_left.clip(0, image_size, out=top_left)
+    bottom_right.clip(0, image_size, out=bottom_right)
+    sides = bottom_right - top_left
     usable = (sides > 0).all(axis=1)
-    problems.add("Boxes whose corners were put in order", records, image[swapped & usable])
-    problems.add("Boxes clipped to their image", records, image[outside & usable])
-    problems.add("Empty boxes dropped", records, image[~usable])
+    problems.add_images("Boxes whose corners were put in order", records, image[swapped & usable])
+    problems.add_images("Boxes clipped to their image", records, image[outside & usable])
+    problems.add_images("Empty boxes dropped", records, image[~usable])
     area = np.where(np.isnan(records.area), sides[:, 0] * sides[:, 1], records.area)
-    return replace(records, boxes=np.hstack([start, end]), area=area).of_objects(usable)
+    return replace(records, boxes=np.hstack([top_left, bottom_right]), area=area).select_objects(usable)
+
+
+def _with_true_sizes(records: Records, info: np.ndarray, problems: Problems) -> Records:
+    """Returns the records with each image's upright size. Boxes drawn without its EXIF rotation are rotated too."""
+    stated = records.sizes
+    stored = info["size"]
+    sideways = np.isin(info["orientation"], SIDEWAYS_ORIENTATIONS)
+    upright = np.where(sideways[:, None], stored[:, ::-1], stored)
+    wrong_size = info["readable"] & stated.any(axis=1) & (stated != upright).any(axis=1)
+    rotation_ignored = wrong_size & sideways & (stated == stored).all(axis=1)
+    to_rotate = np.flatnonzero(rotation_ignored)
+    boxes = records.boxes.copy() if len(to_rotate) else records.boxes
+    for index in to_rotate.tolist():
+        rows = records.object_rows(index)
+        boxes[rows] = ImageHeader(tuple(stored[index]), info["orientation"][index]).upright_boxes(boxes[rows])
+    problems.add_images("Images whose boxes were turned to follow their EXIF rotation", records, to_rotate)
+    resized = np.flatnonzero(wrong_size & ~rotation_ignored)
+    problems.add_images("Stated sizes replaced by the image's own", records, resized)
+    return replace(records, sizes=np.where(info["readable"][:, None], upright, stated), boxes=boxes)

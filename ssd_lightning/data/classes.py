@@ -1,6 +1,5 @@
-"""From the class names in the files to the classes that are trained."""
+"""Choosing the classes to train on, from the class names in the label files."""
 
-import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,14 +8,9 @@ from ssd_lightning.data.checks import Problems
 from ssd_lightning.errors import UserError, listing, suggest
 
 
-def tidy(name: object) -> str:
-    """Without stray spaces, and with its accents in one Unicode form."""
-    return unicodedata.normalize("NFC", " ".join(str("" if name is None else name).replace("\u200b", "").split()))
-
-
 @dataclass
-class Choice:
-    """The arguments are `DetectionDataModule`'s."""
+class ClassSelection:
+    """The arguments of `DetectionDataModule` that merge, keep and drop classes."""
 
     keep: Sequence[str] | None
     drop: Sequence[str]
@@ -24,43 +18,66 @@ class Choice:
     case_sensitive: bool
 
     def apply(self, stated: Mapping[str, int | None], problems: Problems) -> tuple[dict[str, str], dict[str, int]]:
-        """What each stated name that stays becomes, and the id of each class, in the order of the labels.
+        """Returns the new name of each stated class that stays, and the id of each new class in label order.
 
-        Classes without ids are numbered from 1 in alphabetical order. A merged class has the first id of its parts.
+        Args:
+            stated: The class names in the label files, with their ids if they have any.
         """
-        spaced: dict[str, str] = {}
-        for name in sorted(stated, key=lambda name: (-len(name), name)):
-            spaced.setdefault(name.replace(" ", ""), name)
-        names = {name: spaced[name.replace(" ", "")] for name in stated}
-        problems.name("Class names respaced to match another", [f"{a!r} to {b!r}" for a, b in names.items() if a != b])
-        into = {part: whole for whole, parts in self.merge.items() for part in parts}
-        _require("merge", into, stated)
-        names = {name: into.get(name, into.get(same, same)) for name, same in names.items()}
-        _require("keep", self.keep or (), names.values())
-        _require("drop", self.drop, names.values())
-        wanted = set(names.values() if self.keep is None else self.keep) - set(self.drop)
-        names = {name: new for name, new in names.items() if new in wanted}
+        respaced = _unify_spacing(stated)
+        changes = [f"{old!r} to {new!r}" for old, new in respaced.items() if old != new]
+        problems.add_names("Class names respaced to match another", changes)
 
-        alike = defaultdict(list)
-        for name in sorted(wanted):
-            alike[name.replace(" ", "").casefold()].append(name)
-        for first, *others in alike.values():
-            if others and not self.case_sensitive:
-                merge = f"'data.merge={{{others[-1]}:[{','.join([first, *others[:-1]])}]}}'"
-                remedy = f"join them with {merge}, or keep them apart with data.case_sensitive=true"
-                raise UserError(f"The classes {listing(map(repr, [first, *others]))} differ only in case: {remedy}.")
+        merged_into = {part: merged for merged, parts in self.merge.items() for part in parts}
+        _require_known("merge", merged_into, stated)
+        renames = {old: merged_into.get(old, merged_into.get(new, new)) for old, new in respaced.items()}
 
-        numbered = {name: place for place, name in enumerate(sorted(stated), 1)}
-        numbered |= {name: number for name, number in stated.items() if number is not None}
-        ids: dict[str, int] = {}
-        for name in sorted(names, key=lambda name: numbered[name]):
-            number = numbered[name]
-            # Each COCO file numbers its categories itself, so two classes may have one id.
-            ids.setdefault(names[name], 1 + max(ids.values()) if number in ids.values() else number)
-        return names, ids
+        _require_known("keep", self.keep or (), renames.values())
+        _require_known("drop", self.drop, renames.values())
+        selected = set(renames.values() if self.keep is None else self.keep) - set(self.drop)
+        if not self.case_sensitive:
+            _refuse_case_variants(selected)
+        renames = {old: new for old, new in renames.items() if new in selected}
+        return renames, _assign_ids(stated, renames)
 
 
-def _require(key: str, named: Iterable[str], known: Collection[str]) -> None:
-    for name in named:
+def _unify_spacing(names: Collection[str]) -> dict[str, str]:
+    """Returns, for each name, the longest of the names that differ from it only in spaces."""
+    longest: dict[str, str] = {}
+    for name in sorted(names, key=lambda name: (-len(name), name)):
+        longest.setdefault(name.replace(" ", ""), name)
+    return {name: longest[name.replace(" ", "")] for name in names}
+
+
+def _refuse_case_variants(names: Iterable[str]) -> None:
+    spellings = defaultdict(list)
+    for name in sorted(names):
+        spellings[name.replace(" ", "").casefold()].append(name)
+    for variants in spellings.values():
+        if len(variants) > 1:
+            merge = f"'data.merge={{{variants[-1]}:[{','.join(variants[:-1])}]}}'"
+            raise UserError(
+                f"The classes {listing(map(repr, variants))} differ only in case: "
+                f"join them with {merge}, or keep them apart with data.case_sensitive=true."
+            )
+
+
+def _assign_ids(stated: Mapping[str, int | None], renames: Mapping[str, str]) -> dict[str, int]:
+    """Returns the id of each new class, which for a merged class is the lowest id of its parts.
+
+    Classes that the files give no id are numbered from 1 in alphabetical order.
+    """
+    stated_ids = {name: number for number, name in enumerate(sorted(stated), 1)}
+    stated_ids |= {name: id_ for name, id_ in stated.items() if id_ is not None}
+    ids: dict[str, int] = {}
+    for name in sorted(renames, key=lambda name: stated_ids[name]):
+        id_ = stated_ids[name]
+        if id_ in ids.values():  # each label file may number its categories itself, so two classes can share an id
+            id_ = max(ids.values()) + 1
+        ids.setdefault(renames[name], id_)
+    return ids
+
+
+def _require_known(key: str, names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
         if name not in known:
             raise UserError(f"data.{key} names {name!r}, which is not a class: {suggest(name, dict.fromkeys(known))}")

@@ -1,4 +1,4 @@
-"""From records to batches."""
+"""The torch data sets, which turn records into whole batches, and the sampler for training."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler
 
-from ssd_lightning.data.augment import Augment, Pipeline
+from ssd_lightning.data.augment import Augment, AugmentPipeline
 from ssd_lightning.data.cache.cached_features import CachedFeatures
 from ssd_lightning.data.geometry import sample_view
 from ssd_lightning.data.images import read_image
@@ -22,14 +22,15 @@ from ssd_lightning.structures import Batch, Targets
 
 
 class EvaluationSet(Dataset[Batch]):
-    """Images squashed to the input size, with all their objects in the original's pixels. It gives whole batches.
+    """Gives batches of images resized to the input size, with all their objects in the original images' pixels.
 
     Attributes:
-        cached: The backbone's maps, to give in place of the images.
+        cached: The backbone's cached feature maps. If it is set, batches hold those in place of images.
     """
 
     def __init__(self, records: Records, classes: Sequence[str], size: tuple[int, int]) -> None:
-        self.records, self.size = records, size
+        self.records = records
+        self.size = size
         self.labels = {name: label for label, name in enumerate(classes)}
         self.cached: CachedFeatures | None = None
 
@@ -38,19 +39,21 @@ class EvaluationSet(Dataset[Batch]):
 
     def __getitems__(self, indices: Sequence[Any]) -> Batch:
         targets = pack([self.records[index] for index in indices], indices, self.labels, torch.float32)
-        if self.cached and (maps := self.cached.batch(indices)) is not None:
-            return Batch(None, targets, maps)
+        if self.cached and (feature_maps := self.cached.read(indices)) is not None:
+            return Batch(None, targets, feature_maps)
         return Batch(self.resized_images(indices), targets)
 
     def resized_images(self, indices: Sequence[int]) -> Tensor:
-        return _stacked([resize(self.image(index), self.size) for index in indices])
+        """Returns the images [B, 3, height, width] at the input size, without augmentation."""
+        return _stack_images([resize(self.image(index), self.size) for index in indices])
 
     def image(self, index: int) -> np.ndarray:
-        return read_image(Path(os.fsdecode(self.records.files[index])))
+        """Returns an image [height, width, 3] at its original size."""
+        return read_image(Path(os.fsdecode(self.records.image_files[index])))
 
 
 class TrainingSet(EvaluationSet):
-    """Augmented images, without difficult objects and crowd regions.
+    """Gives batches of augmented images, without difficult objects and crowd regions.
 
     It is indexed by (epoch, index). With the seed, these alone decide a sample, whichever process loads it.
     """
@@ -59,58 +62,73 @@ class TrainingSet(EvaluationSet):
         self, records: Records, classes: Sequence[str], size: tuple[int, int], augment: Augment, seed: int
     ) -> None:
         super().__init__(records, classes, size)
-        self.augment, self.pipeline, self.seed = augment, Pipeline(augment, size), seed
+        self.augment = augment
+        self.pipeline = AugmentPipeline(augment, size)
+        self.seed = seed
 
     def __getitems__(self, keys: Sequence[tuple[int, int] | int]) -> Batch:
         # Under `overfit_batches` Lightning samples plain indices. Each epoch then has the same augmented images.
-        pairs = [key if isinstance(key, tuple) else (0, key) for key in keys]
-        indices, images, records, views = [index for _, index in pairs], [], [], []
-        maps = self.cached.batch(indices) if self.cached else None
-        for epoch, index in pairs:
-            record, seed = self.records[index], (self.seed, epoch, index)
-            record = record.only(~(record.difficult | record.crowd))
+        samples = [key if isinstance(key, tuple) else (0, key) for key in keys]
+        indices = [index for _, index in samples]
+        feature_maps = self.cached.read(indices) if self.cached else None
+        images = []
+        records = []
+        warps = []
+        for epoch, index in samples:
+            seed = (self.seed, epoch, index)
+            record = self.records[index]
+            record = record.select_objects(~(record.difficult | record.crowd))
             if self.augment.needs_pixels:
-                image, boxes, rows = self.pipeline(self.image(index), record.boxes, seed)
-                record = replace(record.only(rows), boxes=boxes, size=self.size[::-1])
+                image, boxes, kept = self.pipeline(self.image(index), record.boxes, seed)
+                record = replace(record.select_objects(kept), boxes=boxes, size=self.size[::-1])
                 images.append(image)
-            elif maps is None:
+            elif feature_maps is None:
                 images.append(resize(self.image(index), self.size))
             if self.augment.maps:
-                record, view = self._on_maps(record, np.random.default_rng((*seed, 1)))
-                views.append(view)
+                record, warp = self._sample_feature_warp(record, np.random.default_rng((*seed, 1)))
+                warps.append(warp)
             records.append(record)
-        targets = pack(records, indices, self.labels, torch.float32)
-        warps = torch.from_numpy(np.stack(views)).float() if views else None
-        return Batch(_stacked(images) if images else None, targets, maps, warps)
+        return Batch(
+            _stack_images(images) if images else None,
+            pack(records, indices, self.labels, torch.float32),
+            feature_maps,
+            torch.from_numpy(np.stack(warps)).float() if warps else None,
+        )
 
-    def _on_maps(self, record: Record, rng: np.random.Generator) -> tuple[Record, np.ndarray]:
+    def _sample_feature_warp(self, record: Record, rng: np.random.Generator) -> tuple[Record, np.ndarray]:
+        """Returns the record after the steps of `augment.maps`, and the warp [2, 3] that the feature maps need.
+
+        The boxes are then fractions of the view, and the warp takes those to fractions of the image.
+        """
         size = np.array(record.size, dtype=float)
-        view = sample_view(self.augment.maps, size, np.column_stack([record.boxes, np.arange(len(record.boxes))]), rng)
-        moved = replace(record.only(view.boxes[:, 4].astype(int)), boxes=view.boxes[:, :4], size=(1, 1))
-        return moved, np.linalg.inv(view.matrix)[:2] / size[:, None]
-
-
-def _stacked(images: Sequence[np.ndarray]) -> Tensor:
-    return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)
-
-
-def _as_arrays(targets: Targets) -> tuple[Any, ...]:
-    """torch sends each tensor of a loader's batch through a shared-memory file, which for small ones is far slower."""
-    arrays = {name: value.cpu().numpy() for name, value in vars(targets).items() if isinstance(value, Tensor)}
-    return _from_arrays, (arrays, targets.most)
-
-
-def _from_arrays(arrays: dict[str, np.ndarray], most: int) -> Targets:
-    return Targets(**{name: torch.from_numpy(array) for name, array in arrays.items()}, most=most)
-
-
-ForkingPickler.register(Targets, _as_arrays)
+        indexed_boxes = np.column_stack([record.boxes, np.arange(len(record.boxes))])
+        view = sample_view(self.augment.maps, size, indexed_boxes, rng)
+        record = replace(record.select_objects(view.boxes[:, 4].astype(int)), boxes=view.boxes[:, :4], size=(1, 1))
+        return record, np.linalg.inv(view.matrix)[:2] / size[:, None]
 
 
 class EpochSampler(DistributedSampler[tuple[int, int]]):
-    """This process's share of the (epoch, index) pairs, shuffled by the seed and the epoch."""
+    """Yields this process's share of the (epoch, index) pairs, shuffled by the seed and the epoch."""
 
     def __iter__(self) -> Iterator[Any]:
         order = np.random.default_rng((self.seed, self.epoch)).permutation(len(self.dataset))  # type: ignore[arg-type]
-        share = np.resize(order, self.total_size)[self.rank :: self.num_replicas]
-        return ((self.epoch, index) for index in share.tolist())
+        indices = np.resize(order, self.total_size)[self.rank :: self.num_replicas]
+        return ((self.epoch, index) for index in indices.tolist())
+
+
+def _stack_images(images: Sequence[np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)
+
+
+def _reduce_targets(targets: Targets) -> tuple[Any, ...]:
+    arrays = {name: value.cpu().numpy() for name, value in vars(targets).items() if isinstance(value, Tensor)}
+    return _rebuild_targets, (arrays, targets.most)
+
+
+def _rebuild_targets(arrays: dict[str, np.ndarray], most: int) -> Targets:
+    return Targets(**{name: torch.from_numpy(array) for name, array in arrays.items()}, most=most)
+
+
+# Loader processes send `Targets` as NumPy arrays. torch would send each small tensor through a shared-memory file,
+# which is far slower.
+ForkingPickler.register(Targets, _reduce_targets)

@@ -15,7 +15,7 @@ _WIDTH, _HEIGHT = 256, 224
 
 
 def generated_set(training_images: int = SPLITS["train"]) -> Path:
-    """Its folder in the user's cache, where it is drawn on first use."""
+    """Returns the data set's folder in the user's cache, where it is drawn on first use."""
     folder = cache_folder() / f"shapes-{digest(Path(__file__).read_text(), training_images)}"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
@@ -41,19 +41,20 @@ def _write(folder: Path, counts: dict[str, int]) -> None:
 
 
 def _draw(rng: np.random.Generator) -> tuple[np.ndarray, str]:
+    """Returns an image of shapes that do not overlap, and their VOC `<object>` elements."""
     image = cv2.resize(rng.integers(0, 110, (5, 5, 3), dtype=np.uint8), (_WIDTH, _HEIGHT))
-    taken = np.zeros((_HEIGHT, _WIDTH), dtype=bool)
+    occupied = np.zeros((_HEIGHT, _WIDTH), dtype=bool)
     objects = ""
     for _ in range(rng.integers(1, 6)):
         w, h = (int(side) for side in rng.uniform(32, 120) * rng.uniform(0.7, 1.4, 2))
         x, y = int(rng.integers(_WIDTH - w)), int(rng.integers(_HEIGHT - h))
-        if taken[y : y + h, x : x + w].any():
+        if occupied[y : y + h, x : x + w].any():
             continue
-        taken[y : y + h, x : x + w] = True
+        occupied[y : y + h, x : x + w] = True
         name = rng.choice(_CLASSES)
-        turn = np.linspace(0, 2 * np.pi, 64)
+        angles = np.linspace(0, 2 * np.pi, 64)
         outline = {
-            "ellipse": (np.stack([np.cos(turn), np.sin(turn)], axis=1) + 1) / 2,
+            "ellipse": (np.stack([np.cos(angles), np.sin(angles)], axis=1) + 1) / 2,
             "rectangle": np.array([(0, 0), (1, 0), (1, 1), (0, 1)]),
             "triangle": np.array([(0, 1), (rng.uniform(), 0), (1, 1)]),
         }[name]

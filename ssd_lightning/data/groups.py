@@ -1,4 +1,4 @@
-"""Which images are related, and so must not be divided between training and scoring."""
+"""Groups of related images, which must not be divided between training and evaluation."""
 
 import os
 import re
@@ -20,7 +20,8 @@ _ROBOFLOW_MARKER = ".rf."  # Roboflow exports each copy of a photo as NAME.rf.HA
 class ImageGroups:
     """The relations among N images. Every mask that a method takes or returns is [N].
 
-    Images have the same source if they are copies of one photo, or share a group of the user's. They stay together.
+    Images have the same source if they are copies of one photo, or share a group of `data.group_by`.
+    Such images always stay in the same split.
 
     Args:
         copies: Pairs [P, 2] of equal files, and of Roboflow's copies.
@@ -39,19 +40,22 @@ class ImageGroups:
         self.group = connected_components(self._graph, directed=False)[1]
 
     def with_same_source(self, images: np.ndarray) -> np.ndarray:
+        """Returns the mask extended by all the images of the same sources."""
         return np.isin(self._source, self._source[images])
 
     def with_near_duplicates(self, images: np.ndarray) -> np.ndarray:
-        """Adds the images of the same sources, their direct near-duplicates, and the copies of those."""
+        """Returns the mask extended by the same sources, their direct near-duplicates, and the copies of those."""
         reached = self.with_same_source(images)
-        reached[self._near_duplicates[reached[self._near_duplicates].any(axis=1)]] = True
+        touching = reached[self._near_duplicates].any(axis=1)
+        reached[self._near_duplicates[touching]] = True
         return np.isin(self._photo, self._photo[reached])
 
     def with_whole_groups(self, images: np.ndarray) -> np.ndarray:
+        """Returns the mask extended by every image that a chain of pairs connects to it."""
         return np.isin(self.group, self.group[images])
 
-    def stretch(self, start: int, allowed: np.ndarray, size: int) -> np.ndarray:
-        """Returns at least `size` allowed images if it can: the whole sources nearest to `start` in its group."""
+    def segment(self, start: int, allowed: np.ndarray, size: int) -> np.ndarray:
+        """Returns the allowed images nearest to `start` in its group: whole sources, until there are `size` images."""
         nearest = breadth_first_order(self._graph, start, directed=False, return_predecessors=False)
         sources, first, counts = np.unique(
             self._source[nearest[allowed[nearest]]], return_index=True, return_counts=True
@@ -62,7 +66,7 @@ class ImageGroups:
 
 
 def check_group_by(group_by: str | None) -> None:
-    """Raises a `UserError` unless it is unset, `folder` or a regular expression."""
+    """Raises a `UserError` unless `group_by` is unset, `folder` or a regular expression."""
     try:
         re.compile(group_by or "")
     except re.error as error:
@@ -91,7 +95,7 @@ def user_group_pairs(records: Records, group_by: str | None, problems: Problems)
             f"give a regular expression that does, or {FOLDER}."
         )
     unmatched = np.flatnonzero([match is None for match in matches])
-    problems.add("Images whose names data.group_by does not match", records, unmatched)
+    problems.add_images("Images whose names data.group_by does not match", records, unmatched)
     return _pairs_with_equal([match and (match.groups() or match[0]) for match in matches])
 
 
@@ -103,11 +107,10 @@ def original_name(path: str) -> str:
 
 def _paths(records: Records) -> list[str]:
     """Returns each image's path. Where only the labels are there, its id stands in for its name."""
+    columns = records.image_files.tolist(), records.label_files.tolist(), records.ids.tolist()
     return [
-        os.fsdecode(file) if file else folder_of(os.fsdecode(source)) + os.sep + os.fsdecode(id_)
-        for file, source, id_ in zip(
-            records.files.tolist(), records.sources.tolist(), records.ids.tolist(), strict=True
-        )
+        os.fsdecode(image_file) if image_file else folder_of(os.fsdecode(label_file)) + os.sep + os.fsdecode(image_id)
+        for image_file, label_file, image_id in zip(*columns, strict=True)
     ]
 
 

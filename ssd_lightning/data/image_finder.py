@@ -1,4 +1,4 @@
-"""Which file is each labelled image. Labels state names, and paths that were true on another machine."""
+"""Finding the file of each labelled image, when the labels state only a name or a path from another machine."""
 
 import os
 import re
@@ -13,144 +13,217 @@ from urllib.parse import unquote
 import numpy as np
 
 from ssd_lightning.data.images import IMAGE_SUFFIXES
-from ssd_lightning.data.layout import folder_of, split_of
+from ssd_lightning.data.layout import folder_of, split_in_path
 from ssd_lightning.data.records import Records, text_column
 from ssd_lightning.errors import UserError, listing
 
-_PHOTOS = ("images", "jpegimages")
-_PERHAPS_MASKS = ("masks", "trimaps", "segmentations", "labels")
-_MASKS = re.compile(r"segmentation(class|object)", re.IGNORECASE)  # where VOC and CVAT keep them, named as the images
+_IMAGE_FOLDERS = ("images", "jpegimages")
+_LIKELY_MASK_FOLDERS = ("masks", "trimaps", "segmentations", "labels")
+_MASK_FOLDER = re.compile(r"segmentation(class|object)", re.IGNORECASE)  # VOC's and CVAT's masks, named like the images
+_MISSING = ""
 
 
-class _Label(NamedTuple):
-    home: str  # an XML file's folder, or a JSON file, whose own name may say its split
-    own_name: str  # an XML file's, which comes before the name that it states
-    stated: str
+class _ImageReference(NamedTuple):
+    """What the labels say about one image's file."""
+
+    label_location: str  # the folder of the image's own label file, or the file that labels the whole split
+    label_stem: str  # the name of the image's own label file, if it has one
+    stated_path: str
+
+
+class _FolderRank(NamedTuple):
+    """How likely a folder is to hold the images of some labels. Earlier fields matter more."""
+
+    not_masks: bool
+    same_folder: bool
+    same_split: bool
+    common_prefix: int
+    common_parts: int
+    named_for_images: bool
 
 
 class ImageFinder:
-    """Names match whatever their case, extension and Unicode form. Among namesakes, the nearest is taken."""
+    """Matches labels to image files by name, whatever the case, extension and Unicode form.
 
-    def __init__(self, root: Path, images: Sequence[str]) -> None:
-        is_mask = cache(lambda folder: _MASKS.match(Path(folder).name))
-        self._images = [path for path in images if not is_mask(folder_of(path))]
+    Among files of the same name, it takes the one nearest to the labels.
+    """
+
+    def __init__(self, root: Path, image_paths: Sequence[str]) -> None:
+        is_mask_folder = cache(lambda folder: _MASK_FOLDER.match(Path(folder).name))
+        images = [path for path in image_paths if not is_mask_folder(folder_of(path))]
         self._by_stem: dict[str, tuple[str, ...]] = {}
-        for path in self._images:
-            name = stem(path)
-            self._by_stem[name] = (*self._by_stem.get(name, ()), path)
-        self._split = cache(lambda path: re.sub(r"\d", "", split_of(path, root) or ""))
-        self._nearness = cache(self._measure)
+        for path in images:
+            stem = normalized_stem(path)
+            self._by_stem[stem] = (*self._by_stem.get(stem, ()), path)
+        self._names_repeat = len(self._by_stem) < len(images)
+        self._split_of = cache(lambda path: re.sub(r"\d", "", split_in_path(path, root) or ""))  # without its year
+        self._folder_rank = cache(self._compute_folder_rank)
 
-    def paths(self, records: Records, own_names: bool) -> np.ndarray:
-        """A column of the images' paths, empty where one is missing."""
-        decode = cache(os.fsdecode)
-        rows = zip(records.sources.tolist(), records.ids.tolist(), records.files.tolist(), strict=True)
-        labels = [
-            _Label(folder_of(decode(source)), os.fsdecode(name), os.fsdecode(file))
-            if own_names
-            else _Label(decode(source), "", os.fsdecode(file))
-            for source, name, file in rows
-        ]
-        picks = self._settled(labels, [*map(self._nearest, labels)])
-        picks = self._with_their_neighbours(labels, self._in_their_split(labels, picks))
-        return text_column(self._one_each(labels, picks))
+    def find_paths(self, records: Records, one_file_per_image: bool) -> np.ndarray:
+        """Returns a text column [N] of the images' paths, empty where an image is missing."""
+        references = _image_references(records, one_file_per_image)
+        candidates = [self._best_candidates(reference) for reference in references]
+        paths = _resolve_ties(references, candidates)
+        paths = self._drop_other_splits(references, paths)
+        if self._names_repeat:
+            paths = _drop_strays(references, paths)
+        return text_column(self._resolve_shared_images(references, paths))
 
-    def _nearest(self, label: _Label) -> Sequence[str]:
-        names = (label.own_name, label.stated) if label.own_name else (label.stated,)
+    def _best_candidates(self, reference: _ImageReference) -> Sequence[str]:
+        """Returns the files of the right name that rank highest, with at most one from each folder."""
+        names = [reference.label_stem, reference.stated_path] if reference.label_stem else [reference.stated_path]
         for name in names:
-            if paths := self._by_stem.get(stem(name)) or self._by_stem.get(stem(unquote(name))):
-                if len(paths) == 1:
-                    return paths
-                fits = {path: self._fit(label, path) for path in paths}
-                best = max(fits.values())
-                return list({folder_of(path): path for path in reversed(paths) if fits[path] == best}.values())
+            paths = self._by_stem.get(normalized_stem(name)) or self._by_stem.get(normalized_stem(unquote(name)))
+            if not paths:
+                continue
+            if len(paths) == 1:
+                return paths
+            ranks = {path: self._rank(reference, path) for path in paths}
+            best_rank = max(ranks.values())
+            first_by_folder = {folder_of(path): path for path in reversed(paths) if ranks[path] == best_rank}
+            return list(first_by_folder.values())
         return ()
 
-    def _settled(self, labels: list[_Label], nearest: list[Sequence[str]]) -> list[str]:
-        """A tie between folders that hold none of its neighbours' images means that the image is missing."""
-        if ties := [(label.home, paths) for label, paths in zip(labels, nearest, strict=True) if len(paths) > 1]:
-            usual: dict[str, set[str]] = defaultdict(set)
-            for label, paths in zip(labels, nearest, strict=True):
-                usual[label.home].update(map(folder_of, paths if len(paths) == 1 else ()))
-            for home, paths in ties:
-                if not usual[home] or usual[home] & set(map(folder_of, paths)):
-                    raise UserError(
-                        f"An image of {home} could be {listing(paths)}: choose the folder with data.images."
-                    )
-        return [paths[0] if len(paths) == 1 else "" for paths in nearest]
+    def _drop_other_splits(self, references: list[_ImageReference], paths: list[str]) -> list[str]:
+        """Drops the files in another split's folder, which are different images unless the labels name that folder."""
 
-    def _in_their_split(self, labels: list[_Label], picks: list[str]) -> list[str]:
-        """A namesake in another split's folder is another image, unless the labels name that folder.
+        def is_in_own_split(reference: _ImageReference, path: str) -> bool:
+            image_split = self._split_of(folder_of(path))
+            if not image_split or self._split_of(reference.label_location) in image_split:
+                return True
+            return _common_parent_folders(reference.stated_path, path) > 0
 
-        JSON files that lie in no split's folder may also divide the images of one between them.
-        """
-
-        def at_home(label: _Label, path: str) -> bool:
-            ours, theirs = self._split(label.home), self._split(folder_of(path))
-            return not theirs or ours in theirs or _tail(label.stated, path) > 0
-
-        kept = [path if at_home(label, path) else "" for label, path in zip(labels, picks, strict=True)]
-        may_divide = labels and not labels[0].own_name and not self._split(folder_of(labels[0].home))
-        return picks if may_divide and not any(kept) else kept
-
-    def _with_their_neighbours(self, labels: list[_Label], picks: list[str]) -> list[str]:
-        """Where names repeat, a stray among the images of other labels' folder is a namesake of a missing image."""
-        if len(self._by_stem) == len(self._images):
-            return picks
-        groups = [
-            (label.home, "" if label.own_name else folder_of("/" + label.stated.replace("\\", "/"))) for label in labels
+        kept = [
+            path if is_in_own_split(reference, path) else _MISSING
+            for reference, path in zip(references, paths, strict=True)
         ]
-        folders: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-        for group, path in zip(groups, picks, strict=True):
-            folders[group][folder_of(path)] += bool(path)
-        usual = {group: max(each, key=each.__getitem__) for group, each in folders.items()}
-        taken = set(usual.values())
-        return [
-            "" if folder_of(path) != usual[group] and folder_of(path) in taken else path
-            for group, path in zip(groups, picks, strict=True)
-        ]
+        if references and not any(kept):
+            # Files such as annotations/train.json and annotations/val.json may divide one folder's images among them.
+            first = references[0]
+            if not first.label_stem and not self._split_of(folder_of(first.label_location)):
+                return paths
+        return kept
 
-    def _one_each(self, labels: list[_Label], picks: list[str]) -> list[str]:
-        """An image that several labels lead to belongs to those that fit it best."""
-        claims, counts = defaultdict(list), Counter(picks)
-        for place, path in enumerate(picks):
+    def _resolve_shared_images(self, references: list[_ImageReference], paths: list[str]) -> list[str]:
+        """Gives a file that several labels lead to only to those that rank it highest."""
+        counts = Counter(paths)
+        claimants = defaultdict(list)
+        for index, path in enumerate(paths):
             if path and counts[path] > 1:
-                claims[path].append(place)
-        for path, rivals in claims.items():
-            fits = {
-                place: (stem(labels[place].own_name) == stem(path), self._fit(labels[place], path)) for place in rivals
-            }
-            best = max(fits.values())
-            if len(homes := {labels[place].home: 0 for place in rivals if fits[place] == best}) > 1:
-                raise UserError(f"{path} has rival labels in {listing(homes)}: choose with data.annotations.")
-            for place in rivals:
-                picks[place] = path if fits[place] == best else ""
-        return picks
+                claimants[path].append(index)
+        for path, indices in claimants.items():
+            ranks = {}
+            for index in indices:
+                same_name = normalized_stem(references[index].label_stem) == normalized_stem(path)
+                ranks[index] = (same_name, self._rank(references[index], path))
+            best_rank = max(ranks.values())
+            locations = dict.fromkeys(references[i].label_location for i in indices if ranks[i] == best_rank)
+            if len(locations) > 1:
+                raise UserError(f"{path} has labels in each of {listing(locations)}: choose with data.annotations.")
+            for index in indices:
+                if ranks[index] != best_rank:
+                    paths[index] = _MISSING
+        return paths
 
-    def _fit(self, label: _Label, path: str) -> tuple[int, ...]:
-        no_mask, *near = self._nearness(label.home, folder_of(path))
-        as_stated = label.stated.strip().casefold().endswith(path[path.rfind(".") :].casefold())
-        in_split = self._split(folder_of(path)) in ("", self._split(label.home))
-        return no_mask, in_split and as_stated, near[0], _tail(label.stated, path), *near[1:]
+    def _rank(self, reference: _ImageReference, path: str) -> tuple[int, ...]:
+        """Returns a sort key that is higher the more likely `path` is the image that the labels mean."""
+        folder = self._folder_rank(reference.label_location, folder_of(path))
+        has_stated_suffix = reference.stated_path.strip().casefold().endswith(path[path.rfind(".") :].casefold())
+        in_own_split = self._split_of(folder_of(path)) in ("", self._split_of(reference.label_location))
+        return (
+            folder.not_masks,
+            in_own_split and has_stated_suffix,
+            folder.same_folder,
+            _common_parent_folders(reference.stated_path, path),
+            folder.same_split,
+            folder.common_prefix,
+            folder.common_parts,
+            folder.named_for_images,
+        )
 
-    def _measure(self, home: str, folder: str) -> tuple[int, ...]:
-        ours, theirs = Path(home).parts, Path(folder).parts
-        near = _alike(ours, theirs), len(set(ours) & set(theirs)), theirs[-1].lower() in _PHOTOS
-        no_mask = home == folder or theirs[-1].lower() not in _PERHAPS_MASKS
-        return no_mask, home == folder, self._split(home) == self._split(folder), *near
+    def _compute_folder_rank(self, label_location: str, folder: str) -> _FolderRank:
+        label_parts = Path(label_location).parts
+        folder_parts = Path(folder).parts
+        folder_name = folder_parts[-1].lower()
+        return _FolderRank(
+            not_masks=label_location == folder or folder_name not in _LIKELY_MASK_FOLDERS,
+            same_folder=label_location == folder,
+            same_split=self._split_of(label_location) == self._split_of(folder),
+            common_prefix=_common_prefix_length(label_parts, folder_parts),
+            common_parts=len(set(label_parts) & set(folder_parts)),
+            named_for_images=folder_name in _IMAGE_FOLDERS,
+        )
 
 
-def stem(name: str) -> str:
-    name = name[max(name.rfind("/"), name.rfind("\\")) + 1 :].strip().casefold()
-    name = name if name.isascii() else unicodedata.normalize("NFC", name)
-    return name[:dot] if name[(dot := name.rfind(".")) :] in IMAGE_SUFFIXES else name
+def normalized_stem(path: str) -> str:
+    """Returns a file's name without its folder or image extension, in lower case and in one Unicode form."""
+    name = path[max(path.rfind("/"), path.rfind("\\")) + 1 :].strip().casefold()
+    if not name.isascii():
+        name = unicodedata.normalize("NFC", name)
+    dot = name.rfind(".")
+    return name[:dot] if name[dot:] in IMAGE_SUFFIXES else name
 
 
-def _tail(stated: str, path: str) -> int:
-    """How many of the folders around the file they agree on."""
-    return _alike(*(text.casefold().replace("\\", "/").split("/")[-2::-1] for text in (stated, path)))
+def _image_references(records: Records, one_file_per_image: bool) -> list[_ImageReference]:
+    decode_repeated = cache(os.fsdecode)
+    references = []
+    columns = records.label_files.tolist(), records.ids.tolist(), records.image_files.tolist()
+    for label_file, image_id, stated_path in zip(*columns, strict=True):
+        if one_file_per_image:
+            location, stem = folder_of(os.fsdecode(label_file)), os.fsdecode(image_id)
+        else:
+            location, stem = decode_repeated(label_file), ""
+        references.append(_ImageReference(location, stem, os.fsdecode(stated_path)))
+    return references
 
 
-def _alike(a: Sequence[str], b: Sequence[str]) -> int:
-    """How many parts they start with in common."""
-    return next((place for place, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+def _resolve_ties(references: list[_ImageReference], candidates: list[Sequence[str]]) -> list[str]:
+    """Returns each image's only candidate, and raises a `UserError` for an ambiguous match.
+
+    A tie is not ambiguous if the other images of the same labels all lie elsewhere: that image is missing.
+    """
+    pairs = list(zip(references, candidates, strict=True))
+    if ties := [(reference.label_location, paths) for reference, paths in pairs if len(paths) > 1]:
+        used_folders: dict[str, set[str]] = defaultdict(set)
+        for reference, paths in pairs:
+            if len(paths) == 1:
+                used_folders[reference.label_location].add(folder_of(paths[0]))
+        for location, paths in ties:
+            if not used_folders[location] or used_folders[location] & set(map(folder_of, paths)):
+                raise UserError(
+                    f"An image of {location} could be {listing(paths)}: choose the folder with data.images."
+                )
+    return [paths[0] if len(paths) == 1 else _MISSING for paths in candidates]
+
+
+def _drop_strays(references: list[_ImageReference], paths: list[str]) -> list[str]:
+    """Drops a file that lies in the main folder of other labels: it only has the same name as a missing image."""
+    groups = []
+    for reference in references:
+        stated_folder = "" if reference.label_stem else folder_of("/" + reference.stated_path.replace("\\", "/"))
+        groups.append((reference.label_location, stated_folder))
+    folder_counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for group, path in zip(groups, paths, strict=True):
+        folder_counts[group][folder_of(path)] += 1 if path else 0
+    main_folder = {group: counts.most_common(1)[0][0] for group, counts in folder_counts.items()}
+    main_folders = set(main_folder.values())
+    return [
+        _MISSING if folder_of(path) != main_folder[group] and folder_of(path) in main_folders else path
+        for group, path in zip(groups, paths, strict=True)
+    ]
+
+
+def _common_parent_folders(stated_path: str, path: str) -> int:
+    """Returns how many folders the two paths agree on, counting upwards from the file."""
+
+    def parents(text: str) -> list[str]:
+        return text.casefold().replace("\\", "/").split("/")[-2::-1]
+
+    return _common_prefix_length(parents(stated_path), parents(path))
+
+
+def _common_prefix_length(first: Sequence[str], second: Sequence[str]) -> int:
+    for index, (a, b) in enumerate(zip(first, second, strict=False)):
+        if a != b:
+            return index
+    return min(len(first), len(second))

@@ -1,11 +1,10 @@
-"""What image files say of themselves. Each is looked at once, and again when it changes."""
+"""Each image file's size, orientation and hashes. A file is inspected once, and again only when it changes."""
 
 import os
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import cv2
 import numpy as np
@@ -13,58 +12,65 @@ import torch
 import xxhash
 from tqdm import tqdm
 
-from ssd_lightning.data.images import TooLarge, read_header
-from ssd_lightning.data.index import keep, recall
+from ssd_lightning.data import index
+from ssd_lightning.data.images import ImageTooLargeError, read_header
 from ssd_lightning.data.near_duplicates import perceptual_hash
 from ssd_lightning.data.records import HASH_WORDS
 from ssd_lightning.errors import UserError
 
-FACTS = np.dtype(
+IMAGE_INFO = np.dtype(
     [
-        ("stamp", "u8"),
-        ("size", "i8", 2),
+        ("stamp", "u8"),  # changes when the file does; 0 if the file is missing
+        ("size", "i8", 2),  # width and height as stored, before any EXIF rotation
         ("orientation", "i8"),
-        ("content", "u8"),
+        ("content_hash", "u8"),
         ("perceptual_hash", "u8", HASH_WORDS),
         ("readable", "?"),
     ]
 )
-_AT_ONCE = 256
+_IMAGES_PER_TASK = 256
 _NO_HASH = np.zeros(HASH_WORDS, np.uint64)
-_JPEG_START = b"\xff\xd8"
-_DECODING_BY_REDUCTION = {8: cv2.IMREAD_REDUCED_GRAYSCALE_8, 4: cv2.IMREAD_REDUCED_GRAYSCALE_4, 1: cv2.IMREAD_GRAYSCALE}
-_HASHED_SIDE = 32  # the fewest pixels a side that a perceptual hash needs
+_JPEG_SIGNATURE = b"\xff\xd8"
+_DECODE_FLAGS = {8: cv2.IMREAD_REDUCED_GRAYSCALE_8, 4: cv2.IMREAD_REDUCED_GRAYSCALE_4, 1: cv2.IMREAD_GRAYSCALE}
+_MIN_HASHED_SIDE = 32  # the fewest pixels a side that a perceptual hash needs
 
 
-def probe(paths: Sequence[bytes], place: Any, decode: bool) -> np.ndarray:
-    """[N] `FACTS`. Unless they are decoded, only their headers are read, and they have no hashes."""
-    facts = np.zeros(len(paths), FACTS)
-    facts["stamp"] = stamps = np.array([_stamp(path) for path in paths], dtype=np.uint64)
-    held = np.sort(recall(place).get("facts", np.zeros(1, FACTS)), order="stamp", kind="stable")
-    old = held[held["stamp"].searchsorted(stamps).clip(max=len(held) - 1)]
-    known = (old["stamp"] == stamps) & ((old["content"] > 0) | (not decode))
-    facts[known] = old[known]
-    if not len(todo := np.flatnonzero(~known & (stamps > 0))):
-        return facts
+def inspect_images(paths: Sequence[bytes], index_key: object, decode: bool) -> np.ndarray:
+    """Returns an `IMAGE_INFO` for each file. Without `decode`, only headers are read and there may be no hashes."""
+    stamps = np.array([_stamp(path) for path in paths], dtype=np.uint64)
+    info = np.zeros(len(paths), IMAGE_INFO)
+    info["stamp"] = stamps
 
-    def look(rows: np.ndarray) -> None:
+    stored = np.sort(index.load(index_key).get("info", np.zeros(1, IMAGE_INFO)), order="stamp", kind="stable")
+    previous = stored[stored["stamp"].searchsorted(stamps).clip(max=len(stored) - 1)]
+    up_to_date = previous["stamp"] == stamps
+    if decode:
+        up_to_date &= previous["content_hash"] > 0
+    info[up_to_date] = previous[up_to_date]
+    pending = np.flatnonzero(~up_to_date & (stamps > 0))
+    if not len(pending):
+        return info
+
+    refresh_seconds = 0.2 if sys.stderr.isatty() else 30
+    bar = tqdm(desc="Checking", total=len(pending), unit=" images", delay=5, leave=False, mininterval=refresh_seconds)
+
+    def inspect_rows(rows: np.ndarray) -> None:
         for row in rows:
-            facts[row] = stamps[row], *_look(Path(os.fsdecode(paths[row])), decode)
+            info[row] = stamps[row], *_inspect(Path(os.fsdecode(paths[row])), decode)
         bar.update(len(rows))
 
-    shown = {"unit": " images", "delay": 5, "leave": False, "mininterval": 0.2 if sys.stderr.isatty() else 30}
     threads = ThreadPoolExecutor(torch.get_num_threads() if decode else 1)
     try:
-        with tqdm(None, "Checking", len(todo), **shown) as bar:  # type: ignore[call-overload]
-            list(threads.map(look, np.split(todo, range(_AT_ONCE, len(todo), _AT_ONCE))))
+        with bar:
+            list(threads.map(inspect_rows, np.split(pending, range(_IMAGES_PER_TASK, len(pending), _IMAGES_PER_TASK))))
     finally:
         threads.shutdown(cancel_futures=True)
-    keep(place, {"facts": facts[stamps.argsort()]})
-    return facts
+    index.save(index_key, {"info": info[stamps.argsort()]})
+    return info
 
 
 def _stamp(path: bytes) -> int:
-    """A file's content cannot change and leave its ctime."""
+    """Returns a number that changes whenever the file does (a write always changes ctime), or 0 if it is missing."""
     try:
         stat = os.stat(path)  # noqa: PTH116
     except OSError:
@@ -72,20 +78,23 @@ def _stamp(path: bytes) -> int:
     return hash((stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)) % 2**64
 
 
-def _look(path: Path, decode: bool) -> tuple[tuple[int, int], int, int, np.ndarray, bool]:
+def _inspect(path: Path, decode: bool) -> tuple[tuple[int, int], int, int, np.ndarray, bool]:
+    """Returns the fields of `IMAGE_INFO` that follow the stamp."""
     try:
-        size, orientation = header = read_header(path)
+        header = read_header(path)
         if not decode:
-            return size, orientation, 0, _NO_HASH, True
+            return header.stored_size, header.orientation, 0, _NO_HASH, True
         content = np.fromfile(path, np.uint8)
         # Only a JPEG is quicker to decode at a reduced size. OpenCV would shrink the others without smoothing them.
-        most = min(size) // _HASHED_SIDE if content[:2].tobytes() == _JPEG_START else 1
-        reduction = next(each for each in _DECODING_BY_REDUCTION if each <= max(most, 1))
-        grey = cv2.imdecode(content, _DECODING_BY_REDUCTION[reduction])
+        is_jpeg = content[:2].tobytes() == _JPEG_SIGNATURE
+        max_reduction = max(1, min(header.size) // _MIN_HASHED_SIDE) if is_jpeg else 1
+        reduction = max(factor for factor in _DECODE_FLAGS if factor <= max_reduction)
+        grey = cv2.imdecode(content, _DECODE_FLAGS[reduction])
         width, height = header.size
-        picture = _NO_HASH if grey is None else perceptual_hash(grey, (width / reduction, height / reduction))
-        return size, orientation, xxhash.xxh3_64_intdigest(content.data) | 1, picture, grey is not None
-    except TooLarge:
+        phash = _NO_HASH if grey is None else perceptual_hash(grey, (width / reduction, height / reduction))
+        content_hash = xxhash.xxh3_64_intdigest(content.data) | 1  # always odd: see `signatures`
+        return header.stored_size, header.orientation, content_hash, phash, grey is not None
+    except ImageTooLargeError:
         raise
     except (UserError, OSError, cv2.error):
         return (0, 0), 1, 0, _NO_HASH, False

@@ -1,4 +1,4 @@
-"""Image files. Every image is used upright, as its EXIF orientation says, in 8-bit RGB."""
+"""Reading images. Every image is used upright, as its EXIF orientation says, in 8-bit RGB."""
 
 import math
 from pathlib import Path
@@ -13,41 +13,45 @@ from ssd_lightning import limits
 from ssd_lightning.errors import UserError
 
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".jfif", ".gif", ".avif", ".pgm", ".ppm"}
-SIDEWAYS = (5, 6, 7, 8)  # the EXIF orientations whose rows are stored as columns
+SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)  # the EXIF orientations whose rows are stored as columns
 ImageInput = str | Path | Image.Image | np.ndarray | Tensor
 
 
-class TooLarge(UserError):
-    pass
+class ImageTooLargeError(UserError):
+    """An image has more pixels than `limits.PIXELS`."""
 
 
-class Header(NamedTuple):
+class ImageHeader(NamedTuple):
+    """What an image file says about itself, without being decoded."""
+
     stored_size: tuple[int, int]  # width, height
     orientation: int  # EXIF's
 
     @property
     def size(self) -> tuple[int, int]:
-        return self.stored_size[::-1] if self.orientation in SIDEWAYS else self.stored_size
+        """The width and height of the upright image."""
+        return self.stored_size[::-1] if self.orientation in SIDEWAYS_ORIENTATIONS else self.stored_size
 
-    def upright(self, boxes: np.ndarray) -> np.ndarray:
-        """Boxes drawn on the stored pixels of a sideways photo, moved onto the upright one; corners in any order."""
+    def upright_boxes(self, boxes: np.ndarray) -> np.ndarray:
+        """Moves boxes drawn on a sideways photo's stored pixels onto the upright photo. Corners may end up swapped."""
         mirrored = np.array([self.orientation in (6, 7), self.orientation in (7, 8)])
         points = boxes.reshape(-1, 2, 2)[..., ::-1]
         return np.where(mirrored, self.size - points, points).reshape(-1, 4)
 
 
-def read_header(path: Path) -> Header:
-    """Refuses an image that is too large, before any of it is decoded."""
+def read_header(path: Path) -> ImageHeader:
+    """Returns an image file's header. An image that is too large is refused here, before any of it is decoded."""
     try:
         with Image.open(path) as image:
             if math.prod(image.size) > limits.PIXELS:
                 raise Image.DecompressionBombError
-            # As OpenCV turns it: by EXIF alone, and not XMP. Pillow gives a TIFF's size upright already.
-            (exif := Image.Exif()).load(image.info.get("exif", b""))
+            # OpenCV rotates by EXIF alone, and not XMP, so this does too. Pillow gives a TIFF's size upright already.
+            exif = Image.Exif()
+            exif.load(image.info.get("exif", b""))
             orientation = exif.get(ExifTags.Base.Orientation, 1)
-            return Header(image.size, int(orientation) if orientation in range(1, 9) else 1)
+            return ImageHeader(image.size, int(orientation) if orientation in range(1, 9) else 1)
     except Image.DecompressionBombError:
-        raise TooLarge(
+        raise ImageTooLargeError(
             f"{path} is past the limit of {limits.PIXELS // 10**6} megapixels: shrink it, or cut it into tiles."
         ) from None
     except (OSError, ValueError, SyntaxError):
@@ -55,7 +59,7 @@ def read_header(path: Path) -> Header:
 
 
 def read_image(path: Path) -> np.ndarray:
-    """[height, width, 3]"""
+    """Returns the decoded image [height, width, 3]."""
     try:
         image = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR_RGB)
     except (OSError, cv2.error):
@@ -66,16 +70,20 @@ def read_image(path: Path) -> np.ndarray:
 
 
 def read_thumbnail(path: Path, side: int) -> Image.Image:
-    """At most `side` pixels wide and high."""
+    """Returns the image shrunk to at most `side` pixels in width and height."""
     image = Image.fromarray(read_image(path))
     image.thumbnail((side, side))
     return image
 
 
 def as_pixels(source: ImageInput) -> np.ndarray:
-    """[height, width, 3]. An array has its channels last and a tensor first; floats run from 0 to 1."""
+    """Returns any image as uint8 [height, width, 3].
+
+    An array must have its channels last, and a tensor its channels first. Floats must run from 0 to 1.
+    """
     if isinstance(source, str | Path):
-        read_header(path := Path(source).expanduser())
+        path = Path(source).expanduser()
+        read_header(path)  # refuses an image that is too large
         return read_image(path)
     if isinstance(source, Image.Image):
         upright = ImageOps.exif_transpose(source)
@@ -99,8 +107,3 @@ def as_pixels(source: ImageInput) -> np.ndarray:
 
 def _unreadable(path: Path) -> UserError:
     return UserError(f"{path} cannot be read as an image: replace it or remove it.")
-
-
-def one_thread(worker: int) -> None:
-    """How a loader's process starts: there are as many of them as there are cores to spare."""
-    cv2.setNumThreads(0)

@@ -1,4 +1,4 @@
-"""What has been read of a data set, kept in the user's cache folder so that the next command need not read it again."""
+"""The index: parsed labels and image checks, stored in the user's cache folder so that later commands skip them."""
 
 import os
 from collections.abc import Callable
@@ -12,40 +12,44 @@ import xxhash
 from ssd_lightning.files import atomically, cache_folder, digest, file_digest
 
 Arrays = dict[str, np.ndarray]
-_CODE = digest([file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))])
+# Any change to this package's code invalidates the index.
+_CODE_DIGEST = digest([file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))])
 
 
-def remembered(place: Any, content: str, read: Callable[[], Arrays]) -> Arrays:
-    """What `read` gives. `place` says what it reads, and `content` is a digest of that."""
-    held = recall(place)
-    if held.pop("content", "") != content:
-        held = read()
-        keep(place, held | {"content": np.array(content)})
-    return held
+def load_or_compute(key: object, input_digest: str, compute: Callable[[], Arrays]) -> Arrays:
+    """Returns the arrays stored under `key`, first computing them unless they were made from the same input."""
+    arrays = load(key)
+    if arrays.pop("content", "") != input_digest:
+        arrays = compute()
+        save(key, arrays | {"content": np.array(input_digest)})
+    return arrays
 
 
-def content_of(*parts: Any) -> str:
-    """A digest of some bytes or arrays."""
-    total = xxhash.xxh3_128()
+def content_digest(*parts: Any) -> str:
+    """Returns a digest of some bytes or contiguous arrays."""
+    hasher = xxhash.xxh3_128()
     for part in parts:
-        total.update(part)
-        total.update(b"\0")
-    return total.hexdigest()
+        hasher.update(part)
+        hasher.update(b"\0")
+    return hasher.hexdigest()
 
 
-def recall(place: Any) -> Arrays:
-    with suppress(Exception), np.load(_path(place)) as arrays:  # whatever is wrong with it, it is made anew
-        if arrays["code"] == _CODE:
+def load(key: object) -> Arrays:
+    """Returns the arrays stored under `key`, or none if they are missing, damaged or made by other code."""
+    with suppress(Exception), np.load(_path(key)) as arrays:
+        if arrays["code"] == _CODE_DIGEST:
             return {name: arrays[name] for name in arrays if name != "code"}
     return {}
 
 
-def keep(place: Any, arrays: Arrays) -> None:
+def save(key: object, arrays: Arrays) -> None:
+    """Stores the arrays under `key`, unless the cache folder cannot be written."""
+    path = _path(key)
     with suppress(OSError):
-        (path := _path(place)).parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         with atomically(path, os.urandom(4).hex(), durable=False) as partial, partial.open("wb") as file:
-            np.savez(file, allow_pickle=False, code=_CODE, **arrays)
+            np.savez(file, allow_pickle=False, code=_CODE_DIGEST, **arrays)
 
 
-def _path(place: Any) -> Path:
-    return cache_folder() / "index" / f"{digest(place)}.npz"
+def _path(key: object) -> Path:
+    return cache_folder() / "index" / f"{digest(key)}.npz"

@@ -1,4 +1,4 @@
-"""What files lie below a folder, and which split a path speaks of."""
+"""Listing the files below a folder, and recognising the names of splits in their paths."""
 
 import os
 import re
@@ -10,69 +10,81 @@ from ssd_lightning import limits
 from ssd_lightning.data.images import IMAGE_SUFFIXES
 from ssd_lightning.errors import UserError
 
-WHOLE_SET = "all"  # the one split of a data set that has none
-_SPLIT = re.compile(
-    r"(?<![a-z])(trainval|train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)(?:set|data)?(\d{4})?(?![a-z])"
+WHOLE_SET = "all"  # the name of the only split of a data set that is not divided
+_SPLIT_NAME = re.compile(
+    r"(?<![a-z])(?P<split>trainval|train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)"
+    r"(?:set|data)?(?P<year>\d{4})?(?![a-z])"
 )
 
 
 def walk(top: Path) -> Iterator[str]:
-    """The files below it, in order. Links are followed, but not in circles.
+    """Yields the files below a folder in sorted order. Links are followed, but not in circles.
 
-    Hidden files, such as the `._` ones that a Mac leaves, and the folders of our own results are passed over.
+    It skips hidden files, such as the `._` ones that a Mac leaves, and the output folders of our own commands.
     """
-    count, waiting = 0, [(str(top), {os.path.realpath(top)})]
-    while waiting:
-        folder, above = waiting.pop()
+    count = 0
+    stack = [(str(top), {os.path.realpath(top)})]
+    while stack:
+        folder, ancestors = stack.pop()
+        is_top = len(ancestors) == 1
         try:
             entries = {
                 entry.name: entry for entry in os.scandir(folder) if not entry.name.startswith((".", "__MACOSX"))
             }
         except OSError as error:
-            if len(above) > 1:  # such as lost+found
+            if not is_top:  # such as lost+found
                 continue
             raise UserError(f"{folder} cannot be opened ({error.strerror}): check its permissions.") from None
-        if len(above) > 1 and {"run.json", "sweep.json"} & entries.keys():
+        if not is_top and {"run.json", "sweep.json"} & entries.keys():
             continue
-        if "detections.json" in entries:
+        if "detections.json" in entries:  # the output of `ssd predict`
             entries.pop("annotated", None)
-        if (count := count + len(entries)) > limits.FILES:
+        count += len(entries)
+        if count > limits.FILES:
             raise UserError(f"{top} holds more than the limit of {limits.FILES:,} files: name a folder inside it.")
-        folders = []
+        subfolders = []
         for name in sorted(entries):
-            if not (entry := entries[name]).is_dir():
+            entry = entries[name]
+            if not entry.is_dir():
                 yield entry.path
-            elif (real := os.path.realpath(entry)) not in above:
-                folders.append((entry.path, above | {real}))
-        waiting += reversed(folders)
+            elif (real_path := os.path.realpath(entry)) not in ancestors:
+                subfolders.append((entry.path, ancestors | {real_path}))
+        stack += reversed(subfolders)
 
 
-def by_kind(top: Path) -> dict[str, list[str]]:
-    """The files below it by their extension in lower case, with all the images under "image"."""
-    found = defaultdict(list)
+def files_by_suffix(top: Path) -> defaultdict[str, list[str]]:
+    """Returns the files below a folder by their lower-case extension, with all the images under "image"."""
+    files = defaultdict(list)
     for path in walk(top):
         suffix = path[path.rfind(".") :].lower()
-        found["image" if suffix in IMAGE_SUFFIXES else suffix].append(path)
-    return found
+        files["image" if suffix in IMAGE_SUFFIXES else suffix].append(path)
+    return files
 
 
 def folder_of(path: str) -> str:
-    """Paths are plain text here: a `Path` for each of COCO's images would take seconds."""
+    """Returns a file's folder. Paths are strings here, since a `Path` for each of COCO's images would take seconds."""
     return path[: path.rfind(os.sep)]
 
 
-def split_of(path: str, root: Path, exactly: bool = False) -> str | None:
-    """The split that a path below `root` names: train, val, test or trainval, and any year.
+def split_in_path(path: str, root: Path, exactly: bool = False) -> str | None:
+    """Returns the split that a path below `root` names, such as `train` or `val2017`, or None.
 
-    A JSON file's name comes first, then a folder that is named for nothing else, and then any; the deepest of each.
+    A JSON file's own name decides first. Next comes the deepest folder whose whole name is a split's and then,
+    unless `exactly` is set, the deepest folder whose name contains one.
     """
     parts = Path(path.removeprefix(str(root))).parts[::-1]
-    file = [split_named(part) for part in parts[:1] if part.lower().endswith(".json")]
-    loose = [] if exactly else [split_named(part) for part in parts]
-    return next(filter(None, [*file, *(split_named(part, exactly=True) for part in parts), *loose]), None)
+    splits = [split_in_name(part) for part in parts[:1] if part.lower().endswith(".json")]
+    splits += [split_in_name(part, exactly=True) for part in parts]
+    if not exactly:
+        splits += [split_in_name(part) for part in parts]
+    return next(filter(None, splits), None)
 
 
-def split_named(name: str, exactly: bool = False) -> str | None:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower().replace("train val", "trainval")
-    found = _SPLIT.fullmatch(words) if exactly else _SPLIT.search(words)
-    return re.sub("ing|id.*", "", found[1]) + (found[2] or "") if found else None
+def split_in_name(name: str, exactly: bool = False) -> str | None:
+    """Returns the split that a name contains (or is, if `exactly`): train, val, test or trainval, with any year."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower().replace("train val", "trainval")  # splits camelCase
+    match = _SPLIT_NAME.fullmatch(words) if exactly else _SPLIT_NAME.search(words)
+    if not match:
+        return None
+    short_name = re.sub("ing|id.*", "", match["split"])  # "training" becomes "train", and "validation" "val"
+    return short_name + (match["year"] or "")

@@ -14,25 +14,27 @@ import torch
 from PIL import Image
 
 from ssd_lightning.boxes import iou
-from ssd_lightning.data.index import content_of, remembered
+from ssd_lightning.data.index import content_digest, load_or_compute
 from ssd_lightning.data.records import HASH_WORDS, Records
 
 # Distances in the hash's 256 bits. Unrelated photos are more than 80 apart, and most of a video's steps less than 64.
 _MAX_DISTANCE = 24
 _MAX_FRAME_DISTANCE = 64  # for images whose names follow each other
-_FRAME_WINDOW, _SEARCH_WINDOW = 2, 4  # how many of its successors in an order an image is compared with
+# An image is compared with this many of its successors, when sorted by name and when sorted by content.
+_FRAME_WINDOW = 2
+_SEARCH_WINDOW = 4
 _MIN_IOU = 0.5
 _SAMPLED_OBJECTS = 16  # how many of an image's objects are looked for in the other image
 _MISSING_SHARE = 0.2  # the share of them that the other image may lack
 _MIN_CONTRAST = 4  # in grey levels; the hash of a blank image is only rounding noise
-_IOUS_AT_ONCE = 2**21
+_IOUS_PER_CHUNK = 2**21
 
 
 def perceptual_hash(grey: np.ndarray, extent: tuple[float, float]) -> np.ndarray:
     """Returns the 256-bit pHash of a greyscale image as `HASH_WORDS` integers, or zeros if the image is blank.
 
     Args:
-        extent: The picture's width and height in `grey`. A JPEG decoded at reduced size ends inside its last pixel.
+        extent: The image's width and height in `grey`. A JPEG decoded at reduced size ends inside its last pixel.
     """
     if np.ptp(grey) < _MIN_CONTRAST:
         return np.zeros(HASH_WORDS, np.uint64)
@@ -41,32 +43,41 @@ def perceptual_hash(grey: np.ndarray, extent: tuple[float, float]) -> np.ndarray
     return np.packbits(imagehash.phash(thumbnail, hash_size=16, highfreq_factor=2).hash).view(np.uint64)
 
 
-def near_duplicate_pairs(records: Records, cache_key: object) -> np.ndarray:
-    """Returns the indices [P, 2] of pairs of near-duplicates. They are kept in the index under `cache_key`."""
+def near_duplicate_pairs(records: Records, index_key: object) -> np.ndarray:
+    """Returns the indices [P, 2] of pairs of near-duplicates. They are kept in the index under `index_key`."""
     if not records.perceptual_hashes.any():
         return np.zeros((0, 2), int)
 
     def search() -> dict[str, np.ndarray]:
-        pairs = _similar_pictures(records)
+        pairs = _close_hash_pairs(records)
         return {"pairs": pairs[_have_same_objects(records, pairs)]}
 
-    columns = records.files, records.perceptual_hashes, records.sizes, records.image, records.boxes, records.labels
-    return remembered(cache_key, content_of(*map(np.ascontiguousarray, columns)), search)["pairs"]
+    columns = (
+        records.image_files,
+        records.perceptual_hashes,
+        records.sizes,
+        records.image,
+        records.boxes,
+        records.labels,
+    )
+    return load_or_compute(index_key, content_digest(*map(np.ascontiguousarray, columns)), search)["pairs"]
 
 
 def mean_box_centres(records: Records) -> np.ndarray:
     """Returns the mean centre [N, 2] of each image's boxes as fractions of the image, or zeros where it has none."""
-    boxes, sums = _relative_boxes(records), np.zeros((len(records), 2))
+    boxes = _relative_boxes(records)
+    sums = np.zeros((len(records), 2))
     np.add.at(sums, records.image, (boxes[:, :2] + boxes[:, 2:]) / 2)
     return sums / np.bincount(records.image, minlength=len(records)).clip(min=1)[:, None]
 
 
-def _similar_pictures(records: Records) -> np.ndarray:
-    """Returns pairs [P, 2] with close hashes, by comparing only images that some order puts next to each other.
+def _close_hash_pairs(records: Records) -> np.ndarray:
+    """Returns pairs [P, 2] with close hashes, by comparing only images that are neighbours in some sort order.
 
     Images without objects are left out: a fixed camera's would form one group, which might be all that is held out.
     """
-    count, found = len(records), []
+    count = len(records)
+    pair_codes = []  # a pair (i, j) with i < j is coded as i * count + j
     eligible = records.perceptual_hashes.any(axis=1) & (np.bincount(records.image, minlength=count) > 0)
     searches = (
         (_name_orders(records), _FRAME_WINDOW, _MAX_FRAME_DISTANCE),
@@ -79,13 +90,13 @@ def _similar_pictures(records: Records) -> np.ndarray:
             for offset in range(1, window + 1):
                 close = np.bitwise_count(hashes[:-offset] ^ hashes[offset:]).sum(axis=1) <= max_distance
                 first, second = order[:-offset][close], order[offset:][close]
-                found.append(np.minimum(first, second) * count + np.maximum(first, second))
-    return np.stack(np.divmod(np.unique(np.concatenate(found)), count), axis=1)
+                pair_codes.append(np.minimum(first, second) * count + np.maximum(first, second))
+    return np.stack(np.divmod(np.unique(np.concatenate(pair_codes)), count), axis=1)
 
 
 def _name_orders(records: Records) -> Iterator[np.ndarray]:
     """Yields the orders in which a video's frames follow each other: within folders, and across them."""
-    files = records.files.tolist()
+    files = records.image_files.tolist()
     shared = len(os.path.commonpath(files))
     paths = [re.sub(rb"\d+", lambda number: number[0].zfill(12), path[shared:]) for path in files]
     yield np.argsort(paths, kind="stable")
@@ -93,8 +104,8 @@ def _name_orders(records: Records) -> Iterator[np.ndarray]:
 
 
 def _content_orders(records: Records) -> Iterator[np.ndarray]:
-    """Yields orders, in one of which two copies of a picture are very likely to be neighbours."""
-    x, y = mean_box_centres(records).T  # these tell apart the similar pictures of a fixed camera
+    """Yields orders, in one of which two copies of an image are very likely to be neighbours."""
+    x, y = mean_box_centres(records).T  # these tell apart the similar images of a fixed camera
     strips = len(records) ** 0.5 / 4
     yield np.lexsort((y, (x * strips).round()))
     yield np.lexsort((x, (y * strips).round()))
@@ -107,24 +118,26 @@ def _content_orders(records: Records) -> Iterator[np.ndarray]:
 def _have_same_objects(records: Records, pairs: np.ndarray) -> np.ndarray:
     """Returns for each pair whether nearly all the objects of its fuller image have a match in the other."""
     counts = np.bincount(records.image, minlength=len(records))
-    starts, boxes = counts.cumsum() - counts, torch.from_numpy(_relative_boxes(records)).float()
+    starts = counts.cumsum() - counts
+    boxes = torch.from_numpy(_relative_boxes(records)).float()
 
     def has_match(objects: np.ndarray, images: np.ndarray) -> np.ndarray:
-        """Whether each object overlaps one of its class in the image beside it."""
+        """Returns whether `objects[i]` overlaps an object of its class in `images[i]`, for each i."""
         owner = np.repeat(np.arange(len(images)), counts[images])
         first_row = counts[images].cumsum() - counts[images]
-        ours, theirs = objects[owner], (starts[images] - first_row)[owner] + np.arange(len(owner))
+        ours = objects[owner]
+        theirs = (starts[images] - first_row)[owner] + np.arange(len(owner))
         overlaps = iou(boxes[ours], boxes[theirs]).numpy() >= _MIN_IOU
-        return (
-            np.bincount(owner[overlaps & (records.labels[ours] == records.labels[theirs])], minlength=len(images)) > 0
-        )
+        same_class = records.labels[ours] == records.labels[theirs]
+        return np.bincount(owner[overlaps & same_class], minlength=len(images)) > 0
 
-    fuller, other = np.where((counts[pairs[:, 0]] >= counts[pairs[:, 1]])[:, None], pairs, pairs[:, ::-1]).T
+    first_is_fuller = counts[pairs[:, 0]] >= counts[pairs[:, 1]]
+    fuller, other = np.where(first_is_fuller[:, None], pairs, pairs[:, ::-1]).T
     sampled = counts[fuller].clip(max=_SAMPLED_OBJECTS)
     misses_left = (_MISSING_SHARE * sampled).astype(int)
     for step in range(_SAMPLED_OBJECTS):
         undecided = np.flatnonzero((misses_left >= 0) & (sampled > step))
-        for chunk in np.array_split(undecided, 1 + counts[other[undecided]].sum() // _IOUS_AT_ONCE):
+        for chunk in np.array_split(undecided, 1 + counts[other[undecided]].sum() // _IOUS_PER_CHUNK):
             objects = starts[fuller[chunk]] + step * counts[fuller[chunk]] // sampled[chunk]
             misses_left[chunk] -= ~has_match(objects, other[chunk])
     return misses_left >= 0

@@ -1,4 +1,4 @@
-"""A split's images and objects, as the readers give them and as everything else reads them."""
+"""A split's images and objects, in the form that every reader returns and everything else uses."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,52 +13,68 @@ from ssd_lightning import limits
 from ssd_lightning.errors import UserError
 from ssd_lightning.structures import Targets
 
-Scoring = Literal["voc", "coco"]
+Scoring = Literal["voc", "coco"]  # the benchmark whose rules score a data set
 HASH_WORDS = 4  # the 64-bit words of a perceptual hash
-_OF_IMAGES = ("ids", "sources", "files", "sizes", "contents", "perceptual_hashes")
-_OF_OBJECTS = ("boxes", "labels", "difficult", "crowd", "area")
+_IMAGE_COLUMNS = ("ids", "label_files", "image_files", "sizes", "content_hashes", "perceptual_hashes")
+_OBJECT_COLUMNS = ("boxes", "labels", "difficult", "crowd", "area")
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
     """One image and its objects."""
 
-    id: str  # the user's
-    source: Path  # the file that labels it
+    id: str  # as the label file gives it
+    label_file: Path
     image: Path | None
     size: tuple[int, int] | None  # width, height
     boxes: np.ndarray  # [G, 4], in pixels
-    names: Sequence[str]
+    names: Sequence[str]  # each object's class
     difficult: np.ndarray
     crowd: np.ndarray
     area: np.ndarray
 
-    def only(self, rows: np.ndarray) -> "Record":
-        """With some of its objects, chosen by a mask or by their numbers."""
+    def select_objects(self, rows: np.ndarray) -> "Record":
+        """Returns the same image with the objects that a mask or an array of indices chooses."""
         names = [self.names[row] for row in np.arange(len(self.names))[rows]]
-        return replace(self, names=names, **_objects(self, rows))
+        return replace(self, names=names, **_object_rows(self, rows))
 
 
 @dataclass(eq=False)
 class Records(Sequence[Record]):
-    """Held as columns with no Python objects, whose reference counts would have each loader process copy them all.
+    """The N images of a split and their G objects, stored as NumPy columns. Indexing gives a `Record`.
 
-    Text is in the file system's encoding.
+    The columns hold no Python objects, whose reference counts would make each loader process copy them all.
+    Text columns are bytes in the file system's encoding.
     """
 
     ids: np.ndarray  # [N]
-    sources: np.ndarray
-    files: np.ndarray  # as the labels state them; once they have been found, their paths, or empty
-    sizes: np.ndarray  # [N, 2], 0 where unknown
-    contents: np.ndarray  # a hash of each image's file, 0 where unknown
-    perceptual_hashes: np.ndarray  # [N, HASH_WORDS], 0 where unknown
-    image: np.ndarray  # [G], ascending
-    boxes: np.ndarray
-    labels: np.ndarray  # places in `classes`
-    difficult: np.ndarray
-    crowd: np.ndarray
-    area: np.ndarray  # until it is checked, NaN stands for the box's own
+    label_files: np.ndarray  # [N]
+    image_files: np.ndarray  # [N], first the names that the labels state, and then the paths found (empty if missing)
+    sizes: np.ndarray  # [N, 2], width and height; 0 where unknown
+    content_hashes: np.ndarray  # [N], a hash of each image file; 0 where unknown
+    perceptual_hashes: np.ndarray  # [N, HASH_WORDS]; 0 where unknown
+    image: np.ndarray  # [G], the index of each object's image, ascending
+    boxes: np.ndarray  # [G, 4], in pixels
+    labels: np.ndarray  # [G], indices into `classes`
+    difficult: np.ndarray  # [G] bool
+    crowd: np.ndarray  # [G] bool
+    area: np.ndarray  # [G]; `checks.check_boxes` replaces NaN with the box's area
     classes: list[str]
+
+    @classmethod
+    def from_columns(cls, columns: Mapping[str, np.ndarray]) -> "Records":
+        """Returns the records for a reader's arrays, which may leave out the hashes, the flags and `area`."""
+        num_images = len(columns["ids"])
+        num_objects = len(columns["labels"])
+        defaults = {
+            "content_hashes": np.zeros(num_images, np.uint64),
+            "perceptual_hashes": np.zeros((num_images, HASH_WORDS), np.uint64),
+            "difficult": np.zeros(num_objects, bool),
+            "crowd": np.zeros(num_objects, bool),
+            "area": np.full(num_objects, np.nan),
+        }
+        fields: dict[str, Any] = {**defaults, **columns, "classes": columns["classes"].tolist()}
+        return cls(**fields)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -67,99 +83,118 @@ class Records(Sequence[Record]):
         return map(self.__getitem__, range(len(self)))
 
     @overload
-    def __getitem__(self, place: int) -> Record: ...
+    def __getitem__(self, index: int) -> Record: ...
     @overload
-    def __getitem__(self, place: slice) -> "Records": ...
-    def __getitem__(self, place: int | slice) -> "Record | Records":
-        if isinstance(place, slice):
-            return self.of_images(np.isin(np.arange(len(self)), np.arange(len(self))[place]))
-        place = range(len(self))[place]
-        rows, (width, height) = slice(*self.image.searchsorted([place, place + 1])), self.sizes[place].tolist()
-        name, source, file = (os.fsdecode(column[place]) for column in (self.ids, self.sources, self.files))
-        image, size = Path(file) if file else None, (width, height) if width else None
-        names = [self.classes[label] for label in self.labels[rows]]
-        return Record(name, Path(source), image, size, names=names, **_objects(self, rows))
+    def __getitem__(self, index: slice) -> "Records": ...
+    def __getitem__(self, index: int | slice) -> "Record | Records":
+        if isinstance(index, slice):
+            keep = np.zeros(len(self), bool)
+            keep[index] = True
+            return self.select_images(keep)
+        index = range(len(self))[index]  # resolves a negative index, and raises IndexError
+        rows = self.object_rows(index)
+        image_file = os.fsdecode(self.image_files[index])
+        width, height = self.sizes[index].tolist()
+        return Record(
+            id=os.fsdecode(self.ids[index]),
+            label_file=Path(os.fsdecode(self.label_files[index])),
+            image=Path(image_file) if image_file else None,
+            size=(width, height) if width else None,
+            names=[self.classes[label] for label in self.labels[rows]],
+            **_object_rows(self, rows),
+        )
 
-    def where(self, place: int) -> str:
-        """An image's labels, for a message."""
-        source, name = os.fsdecode(self.sources[place]), os.fsdecode(self.ids[place])
-        return source if source.lower().endswith(".xml") else f"{source} (image {name})"
+    def object_rows(self, index: int) -> slice:
+        """Returns the rows of the object columns that belong to one image."""
+        return slice(*self.image.searchsorted([index, index + 1]))
+
+    def describe(self, index: int) -> str:
+        """Returns where an image is labelled, for a message: the file, and the id unless the file is named for it."""
+        label_file = os.fsdecode(self.label_files[index])
+        image_id = os.fsdecode(self.ids[index])
+        return label_file if Path(label_file).stem == image_id else f"{label_file} (image {image_id})"
 
     @property
     def keys(self) -> np.ndarray:
-        """Equal for the same image, whichever split lists it."""
-        found = self.files != b""
-        return self.files if found.all() else np.where(found, self.files, self.sources + b"\n" + self.ids)
+        """A key [N] that is equal for the same image, whichever split lists it."""
+        found = self.image_files != b""
+        if found.all():
+            return self.image_files
+        return np.where(found, self.image_files, self.label_files + b"\n" + self.ids)
 
     @property
-    def present(self) -> list[str]:
-        """The classes that have objects."""
+    def present_classes(self) -> list[str]:
+        """The classes that have at least one object."""
         return [self.classes[label] for label in np.flatnonzero(np.bincount(self.labels))]
 
-    def of_images(self, keep: np.ndarray) -> "Records":
-        kept = self.of_objects(keep[self.image])
-        columns: dict[str, Any] = {name: getattr(self, name)[keep] for name in _OF_IMAGES}
-        return self if keep.all() else replace(kept, image=(keep.cumsum() - 1)[kept.image], **columns)
-
-    def of_objects(self, keep: np.ndarray) -> "Records":
+    def select_images(self, keep: np.ndarray) -> "Records":
+        """Returns the images that a mask [N] keeps, with their objects."""
         if keep.all():
             return self
-        return replace(self, **{name: getattr(self, name)[keep] for name in ("image", *_OF_OBJECTS)})
+        kept = self.select_objects(keep[self.image])
+        new_index = keep.cumsum() - 1
+        columns: dict[str, Any] = {name: getattr(self, name)[keep] for name in _IMAGE_COLUMNS}
+        return replace(kept, image=new_index[kept.image], **columns)
 
-    def renamed(self, names: Mapping[str, str], classes: list[str]) -> "Records":
-        """With these `classes`, and without the objects of a class that `names` does not take to one of them."""
-        places = {name: place for place, name in enumerate(classes)}
-        labels = np.array([places.get(names.get(name, ""), -1) for name in self.classes], dtype=int)[self.labels]
-        return replace(self, labels=labels, classes=classes).of_objects(labels >= 0)
+    def select_objects(self, keep: np.ndarray) -> "Records":
+        """Returns all the images, with the objects that a mask [G] keeps."""
+        if keep.all():
+            return self
+        return replace(self, **{name: getattr(self, name)[keep] for name in ("image", *_OBJECT_COLUMNS)})
+
+    def with_classes(self, classes: Sequence[str], renames: Mapping[str, str] | None = None) -> "Records":
+        """Returns the records with labels that index `classes`, and without the objects of any other class.
+
+        Args:
+            renames: The new name of each current class that stays. Unset: the names do not change.
+        """
+        new_labels = {name: label for label, name in enumerate(classes)}
+        new_names = self.classes if renames is None else [renames.get(name, "") for name in self.classes]
+        labels = np.array([new_labels.get(name, -1) for name in new_names], dtype=int)[self.labels]
+        return replace(self, labels=labels, classes=list(classes)).select_objects(labels >= 0)
 
     def targets(self, classes: Sequence[str], dtype: torch.dtype) -> Targets:
-        """All of them as one batch."""
-        same = self.renamed({name: name for name in classes}, list(classes))
-        columns = {name: torch.from_numpy(getattr(same, name)) for name in ("image", *_OF_OBJECTS, "sizes")}
-        columns |= {name: columns[name].to(dtype) for name in ("boxes", "area")}
-        return Targets(**columns, ids=torch.arange(len(self)), most=int(np.bincount(same.image).max(initial=0)))
+        """Returns the whole split as the targets of one batch."""
+        records = self.with_classes(classes)
+        return Targets(
+            boxes=torch.from_numpy(records.boxes).to(dtype),
+            labels=torch.from_numpy(records.labels),
+            image=torch.from_numpy(records.image),
+            difficult=torch.from_numpy(records.difficult),
+            crowd=torch.from_numpy(records.crowd),
+            area=torch.from_numpy(records.area).to(dtype),
+            ids=torch.arange(len(records)),
+            sizes=torch.from_numpy(records.sizes),
+            most=int(np.bincount(records.image).max(initial=0)),
+        )
 
 
-def _objects(source: Record | Records, rows: np.ndarray | slice) -> dict[str, Any]:
-    return {name: getattr(source, name)[rows] for name in ("boxes", "difficult", "crowd", "area")}
-
-
-def joined(parts: Sequence[Records]) -> Records:
-    if len(parts) == 1:
-        return parts[0]
-    classes = list(dict.fromkeys(name for part in parts for name in part.classes))
-    parts = [part.renamed({name: name for name in classes}, classes) for part in (*parts, _NONE)]
-    starts = np.cumsum([0, *map(len, parts)])
-    columns = {name: np.concatenate([getattr(part, name) for part in parts]) for name in _OF_IMAGES + _OF_OBJECTS}
-    image = np.concatenate([part.image + start for part, start in zip(parts, starts, strict=False)])
-    return Records(**columns, image=image, classes=classes)
-
-
-def text_column(texts: Sequence[str], source: object = "") -> np.ndarray:
+def text_column(texts: Sequence[str], label_file: Path | None = None) -> np.ndarray:
+    """Returns the texts as an array of bytes. Texts that come from a `label_file` are checked for their length."""
     encoded = [os.fsencode(text) for text in texts]
-    if source and max(map(len, encoded), default=0) > limits.NAME_BYTES:
-        raise UserError(f"{source} has an id or file name past the limit of {limits.NAME_BYTES:,} bytes: shorten it.")
+    if label_file and max(map(len, encoded), default=0) > limits.NAME_BYTES:
+        raise UserError(
+            f"{label_file} has an id or file name past the limit of {limits.NAME_BYTES:,} bytes: shorten it."
+        )
     return np.array(encoded, dtype=bytes)
 
 
-_NONE = Records(
-    ids=text_column([]),
-    sources=text_column([]),
-    files=text_column([]),
-    sizes=np.zeros((0, 2), int),
-    contents=np.zeros(0, np.uint64),
-    perceptual_hashes=np.zeros((0, HASH_WORDS), np.uint64),
-    image=np.zeros(0, int),
-    boxes=np.zeros((0, 4)),
-    labels=np.zeros(0, int),
-    difficult=np.zeros(0, bool),
-    crowd=np.zeros(0, bool),
-    area=np.zeros(0),
-    classes=[],
-)
+def concatenate(parts: Sequence[Records]) -> Records:
+    """Returns the images of all the parts, one part after another, with the union of their classes."""
+    if len(parts) == 1:
+        return parts[0]
+    classes = list(dict.fromkeys(name for part in parts for name in part.classes))
+    parts = [part.with_classes(classes) for part in (*parts, _empty_records())]  # there may be no parts
+    first_images = np.cumsum([0, *map(len, parts[:-1])])
+    image = np.concatenate([part.image + first for part, first in zip(parts, first_images, strict=True)])
+    columns = {
+        name: np.concatenate([getattr(part, name) for part in parts]) for name in _IMAGE_COLUMNS + _OBJECT_COLUMNS
+    }
+    return Records(**columns, image=image, classes=classes)
 
 
 def pack(records: Sequence[Record], ids: Sequence[int], labels: Mapping[str, int], dtype: torch.dtype) -> Targets:
+    """Returns the targets of a batch, given each record's index in its split and the label of each class."""
     counts = [len(record.names) for record in records]
 
     def column(name: str) -> torch.Tensor:
@@ -178,19 +213,20 @@ def pack(records: Sequence[Record], ids: Sequence[int], labels: Mapping[str, int
     )
 
 
-def is_set(flag: object) -> bool:
-    """Whether a `difficult`, `ignore` or `iscrowd` field is on, however a tool spelt it."""
-    return bool(flag) and str(flag).strip().lower() in ("1", "1.0", "true", "yes")
+def _object_rows(records: Record | Records, rows: np.ndarray | slice) -> dict[str, Any]:
+    return {name: getattr(records, name)[rows] for name in ("boxes", "difficult", "crowd", "area")}
 
 
-def as_number(value: Any) -> float:
-    """An optional field's value. NaN for one that is missing, or is not a number above 0."""
-    try:
-        return number if 0 < (number := float(value)) < 1e15 else np.nan
-    except (TypeError, ValueError, OverflowError):
-        return np.nan
-
-
-def as_sizes(stated: Sequence[tuple[Any, Any]]) -> np.ndarray:
-    sizes = np.array([(as_number(width), as_number(height)) for width, height in stated]).reshape(-1, 2)
-    return np.where((sizes >= 1).all(axis=1, keepdims=True), sizes, 0).astype(int)
+def _empty_records() -> Records:
+    return Records.from_columns(
+        {
+            "ids": text_column([]),
+            "label_files": text_column([]),
+            "image_files": text_column([]),
+            "sizes": np.zeros((0, 2), int),
+            "image": np.zeros(0, int),
+            "boxes": np.zeros((0, 4)),
+            "labels": np.zeros(0, int),
+            "classes": np.zeros(0, str),
+        }
+    )

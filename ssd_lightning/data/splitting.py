@@ -1,4 +1,4 @@
-"""Keeping training and scoring apart: leaked images, and the validation images that are held out."""
+"""Choosing the training and validation images, so that no scored image leaks into training."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,16 +9,17 @@ import numpy as np
 from ssd_lightning.data.dataset_files import DatasetFiles
 from ssd_lightning.data.groups import ImageGroups, copy_pairs, user_group_pairs
 from ssd_lightning.data.near_duplicates import near_duplicate_pairs
-from ssd_lightning.data.records import Records, joined
-from ssd_lightning.data.signatures import recognised
+from ssd_lightning.data.records import Records, concatenate
+from ssd_lightning.data.signatures import match_hashes
 from ssd_lightning.errors import UserError
 
-_HELD_OUT, _MOST_HELD_OUT = 0.2, 500
-_MOST_OVERSHOOT = 1.5  # a group is passed over if it would make the validation split this many times too large
+_DEFAULT_HOLDOUT = 0.2
+_MAX_DEFAULT_HOLDOUT_IMAGES = 500
+_MAX_OVERSHOOT = 1.5  # a group is skipped if it would make the validation split this many times too large
 
 
 @dataclass(frozen=True)
-class SplitSettings:
+class SplitOptions:
     """The arguments of `DetectionDataModule` that decide which images train and which validate."""
 
     holdout: float | None
@@ -29,22 +30,24 @@ class SplitSettings:
     trained_on: Sequence[int]
 
 
-class Division:
+class Splitter:
     """Chooses the training and validation images from the three splits as the data set lists them.
 
-    Masks are over the images of the three splits, one split after another.
+    Sets of images are boolean masks over the three splits, one split after another.
     """
 
-    def __init__(
-        self, source: DatasetFiles, train: Records, val: Records, test: Records, settings: SplitSettings
-    ) -> None:
-        self._source, self._settings, self._problems = source, settings, source.problems
-        self._images = images = joined([train, val, test])
-        split = np.repeat(np.arange(3), [len(train), len(val), len(test)])
-        self._in_train, self._in_val, self._in_test = (split == number for number in range(3))
-        # Where every file is the same, they are placeholders and not copies.
-        self._by_content = source.need_images and len(np.unique(images.contents)) > 1
-        self._identity = np.unique(images.contents if self._by_content else images.keys, return_inverse=True)[1]
+    def __init__(self, files: DatasetFiles, train: Records, val: Records, test: Records, options: SplitOptions) -> None:
+        self._files = files
+        self._options = options
+        self._images = concatenate([train, val, test])
+        role = np.repeat(["train", "val", "test"], [len(train), len(val), len(test)])
+        self._in_train = role == "train"
+        self._in_val = role == "val"
+        self._in_test = role == "test"
+        # If every file has the same content, the files are placeholders and not copies.
+        self._compare_content = files.need_images and len(np.unique(self._images.content_hashes)) > 1
+        keys = self._images.content_hashes if self._compare_content else self._images.keys
+        _, self._identity = np.unique(keys, return_inverse=True)  # equal for the same image
 
     @cached_property
     def holds_out(self) -> bool:
@@ -53,131 +56,148 @@ class Division:
 
     @cached_property
     def train_and_val(self) -> dict[str, Records]:
-        rng = np.random.default_rng(self._settings.seed)
+        """The records that train and those that validate."""
+        rng = np.random.default_rng(self._options.seed)
         if self.holds_out:
-            train = self._without_leaks(self._in_test)
+            train = self._train_without_leaks(self._in_test)
             val = self._hold_out(train, rng)
-            border = train & ~val & self._groups.with_near_duplicates(val)
-            if (train & ~val & ~border).any():
-                self._note("Images left out of training, because they nearly duplicate held-out ones", border)
-                train = train & ~border
-            else:
-                self._note("Training images that nearly duplicate held-out ones, as they all look alike", border)
-            train = train & ~val
+            train = self._without_near_duplicates(train & ~val, val)
         else:
-            train, val = self._without_leaks(self._in_val | self._in_test), self._in_val
-            if self._by_content and not np.array_equal(self._identity[val], self._identity[self._in_test]):
-                self._note(
-                    "Validation images that the test split has too", val & self._groups.with_same_source(self._in_test)
-                )
+            train = self._train_without_leaks(self._in_val | self._in_test)
+            val = self._in_val
+            val_is_test = np.array_equal(self._identity[val], self._identity[self._in_test])
+            if self._compare_content and not val_is_test:
+                shared = val & self._groups.with_same_source(self._in_test)
+                self._report("Validation images that the test split has too", shared)
         count = int(train.sum())
-        train[train] = rng.permutation(count) < max(1, round(self._settings.fraction * count))
-        return {"train": self._images.of_images(train), "val": self._images.of_images(val)}
+        train[train] = rng.permutation(count) < max(1, round(self._options.fraction * count))
+        return {"train": self._images.select_images(train), "val": self._images.select_images(val)}
 
     def trained_before(self) -> Records:
         """Returns the images that the checkpoint was, or may have been, trained on."""
-        return self._images.of_images(self._trained)
+        return self._images.select_images(self._previously_trained)
 
     def count_trained_on(self, records: Records) -> int:
-        """Returns how many of these images the checkpoint was trained on, or on a copy or a near-duplicate of."""
-        if not self._by_content:
+        """Returns how many of these images the checkpoint was trained on, counting copies and near-duplicates."""
+        if not self._compare_content:
             return 0
-        related = self._images.keys[self._groups.with_near_duplicates(self._trained)]
-        return int((np.isin(records.keys, related) | recognised(records, self._settings.trained_on)).sum())
+        related = self._images.keys[self._groups.with_near_duplicates(self._previously_trained)]
+        return int((np.isin(records.keys, related) | match_hashes(records, self._options.trained_on)).sum())
 
     @cached_property
     def _groups(self) -> ImageGroups:
-        images, source = self._images, self._source
-        user_groups = user_group_pairs(images, self._settings.group_by, self._problems)
+        images = self._images
+        user_groups = user_group_pairs(images, self._options.group_by, self._files.problems)
         near_duplicates = np.zeros((0, 2), int)
-        if self._by_content:
-            near_duplicates = near_duplicate_pairs(images, (source.root, "near-duplicates"))
+        if self._compare_content:
+            near_duplicates = near_duplicate_pairs(images, (self._files.root, "near-duplicates"))
         return ImageGroups(len(images), copy_pairs(images, self._identity), user_groups, near_duplicates)
 
     @cached_property
-    def _held_before(self) -> np.ndarray:
+    def _previously_held_out(self) -> np.ndarray:
         """The images that the checkpoint was validated on."""
-        return recognised(self._images, self._settings.held_out if self._by_content else ())
+        return match_hashes(self._images, self._options.held_out if self._compare_content else ())
 
     @cached_property
-    def _trained(self) -> np.ndarray:
+    def _previously_trained(self) -> np.ndarray:
         """The images that the checkpoint was trained on.
 
         If it records only its held-out images, and some of them are here, it may have trained on any of the others.
         """
-        if not self._settings.trained_on and self._held_before.any():
-            return ~self._held_before & ~self._in_test
-        return recognised(self._images, self._settings.trained_on if self._by_content else ())
+        if not self._options.trained_on and self._previously_held_out.any():
+            return ~self._previously_held_out & ~self._in_test
+        return match_hashes(self._images, self._options.trained_on if self._compare_content else ())
 
-    def _without_leaks(self, scored: np.ndarray) -> np.ndarray:
+    def _train_without_leaks(self, scored: np.ndarray) -> np.ndarray:
         """Returns the training images, without those that are related to the `scored` ones."""
         leaked = self._in_train & self._groups.with_same_source(scored)
         train = self._in_train & ~leaked
-        self._note("Images left out of training, because validation or test has them too", leaked)
-        if self._settings.group_by and leaked.any() and not train.any():
+        self._report("Images left out of training, because validation or test has them too", leaked)
+        if self._options.group_by and leaked.any() and not train.any():
             raise UserError(
-                f"data.group_by={self._settings.group_by} puts every training image in a group with a validation or "
+                f"data.group_by={self._options.group_by} puts every training image in a group with a validation or "
                 "test image: choose a finer grouping, or set data.val=null data.test=null to hold groups out."
             )
         similar = train & self._groups.with_near_duplicates(scored)
         if 2 * similar.sum() > train.sum():  # these splits were drawn frame by frame, and cannot be repaired
-            self._note(
+            self._report(
                 "Most training images nearly duplicate validation or test ones, which inflates scores. Join the splits "
                 "in data.train, with data.val=null data.test=null, to divide them anew. Such images",
                 similar,
             )
             return train
-        self._note("Images left out of training, because they nearly duplicate validation or test ones", similar)
+        self._report("Images left out of training, because they nearly duplicate validation or test ones", similar)
+        return train & ~similar
+
+    def _without_near_duplicates(self, train: np.ndarray, held_out: np.ndarray) -> np.ndarray:
+        """Returns `train` without the near-duplicates of the held-out images, unless nothing would be left."""
+        similar = train & self._groups.with_near_duplicates(held_out)
+        if not (train & ~similar).any():
+            self._report("Training images that nearly duplicate held-out ones, as they all look alike", similar)
+            return train
+        self._report("Images left out of training, because they nearly duplicate held-out ones", similar)
         return train & ~similar
 
     def _hold_out(self, train: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Returns the validation images: the checkpoint's own if they are here, or else a seeded choice of groups."""
-        groups, count = self._groups, int(train.sum())
-        order = np.flatnonzero(train)[rng.permutation(count).argsort()]
-        unseen = train & ~groups.with_near_duplicates(self._trained)
-        in_unseen_groups = train & ~groups.with_whole_groups(self._trained)
-        if (again := self._held_before & unseen).any():
-            return again | (groups.with_whole_groups(again) & in_unseen_groups)
-        if not self._settings.trained_on and (again := self._held_before & train).any():
-            return again  # all have near-duplicates that it trained on, but any other image may be worse
+        groups = self._groups
+        count = int(train.sum())
+        shuffled = np.flatnonzero(train)[rng.permutation(count).argsort()]
+        unseen = train & ~groups.with_near_duplicates(self._previously_trained)
+        in_unseen_groups = train & ~groups.with_whole_groups(self._previously_trained)
+
+        if (reused := self._previously_held_out & unseen).any():
+            return reused | (groups.with_whole_groups(reused) & in_unseen_groups)
+        if not self._options.trained_on and (reused := self._previously_held_out & train).any():
+            return reused  # the checkpoint trained on near-duplicates of these, but may have trained on any other image
         if count and not unseen.any():
             raise UserError(
                 "The checkpoint was trained on every image of the training split, or on near-duplicates of them, so "
                 "none can be held out: name a validation split with data.val, or add new images."
             )
-        holdout = self._settings.holdout
-        size = max(1, round(count * holdout if holdout else min(count * _HELD_OUT, _MOST_HELD_OUT)))
-        val = self._whole_groups(order[in_unseen_groups[order]], size, count)
-        if 2 * val.sum() < size and (rest := unseen & ~val).any():
-            # What is left is too large a group to hold out whole, such as one long video.
-            stretch = groups.stretch(order[rest[order]][0], rest, size - int(val.sum()))
-            if (train & ~val & ~stretch).any() or not val.any():
-                val = val | stretch
-        if self._settings.group_by and val.sum() == count > 0:
+
+        if self._options.holdout:
+            size = max(1, round(count * self._options.holdout))
+        else:
+            size = max(1, round(min(count * _DEFAULT_HOLDOUT, _MAX_DEFAULT_HOLDOUT_IMAGES)))
+        val = self._choose_whole_groups(shuffled[in_unseen_groups[shuffled]], size, count)
+        remaining = unseen & ~val
+        if 2 * val.sum() < size and remaining.any():
+            # What remains is too large a group to hold out whole, such as one long video.
+            start = shuffled[remaining[shuffled]][0]
+            segment = groups.segment(start, remaining, size - int(val.sum()))
+            if (train & ~val & ~segment).any() or not val.any():
+                val = val | segment
+        if self._options.group_by and val.sum() == count > 0:
             raise UserError(
-                f"data.group_by={self._settings.group_by} puts all the training images in one group, so none can be "
+                f"data.group_by={self._options.group_by} puts all the training images in one group, so none can be "
                 "held out: choose a finer grouping."
             )
         return val
 
-    def _whole_groups(self, order: np.ndarray, size: int, total: int) -> np.ndarray:
-        """Returns about `size` of the images in `order`, in whole groups that hold at most half of `total` each."""
+    def _choose_whole_groups(self, shuffled: np.ndarray, size: int, total: int) -> np.ndarray:
+        """Returns about `size` of the `shuffled` image indices, in whole groups of at most half of `total` each."""
         group = self._groups.group
-        # A group takes the turn of its first image as listed, so that large groups are not favoured.
-        listed = np.sort(order)
+        # A group is represented by its first image as listed, so that the shuffle does not favour large groups.
+        listed = np.sort(shuffled)
         _, first, sizes = np.unique(group[listed], return_index=True, return_counts=True)
-        size_of = dict(zip(listed[first].tolist(), sizes.tolist(), strict=True))
-        leaders = [image for image in order.tolist() if image in size_of]
-        chosen, taken = [], 0
-        for leader in leaders:
-            if taken < size and taken + size_of[leader] <= _MOST_OVERSHOOT * size:
-                chosen.append(leader)
-                taken += size_of.pop(leader)
-        if 2 * taken < size and (fitting := [leader for leader in leaders if 0 < 2 * size_of.get(leader, 0) <= total]):
-            chosen.append(min(fitting, key=size_of.__getitem__))
+        group_size = dict(zip(listed[first].tolist(), sizes.tolist(), strict=True))
+        chosen = []
+        skipped = []
+        taken = 0
+        for image in shuffled.tolist():
+            if image not in group_size:
+                continue
+            if taken < size and taken + group_size[image] <= _MAX_OVERSHOOT * size:
+                chosen.append(image)
+                taken += group_size[image]
+            else:
+                skipped.append(image)
+        if 2 * taken < size and (allowed := [image for image in skipped if 2 * group_size[image] <= total]):
+            chosen.append(min(allowed, key=lambda image: group_size[image]))
         val = np.zeros(len(group), bool)
-        val[order] = np.isin(group[order], group[chosen])
+        val[shuffled] = np.isin(group[shuffled], group[chosen])
         return val
 
-    def _note(self, what: str, images: np.ndarray) -> None:
-        self._problems.add(what, self._images, np.flatnonzero(images))
+    def _report(self, problem: str, images: np.ndarray) -> None:
+        self._files.problems.add_images(problem, self._images, np.flatnonzero(images))

@@ -8,8 +8,8 @@ COCO_CAP = 100  # pycocotools' maxDets, which applies to each class of each imag
 def detection_cap(most_objects: int) -> int:
     """Returns the cap on detections that suits a split whose most crowded image has `most_objects`.
 
-    That is COCO's wherever a perfect detector fits under it. Beyond that it leaves room for as many false detections
-    as there are objects, rounded up to a hundred.
+    This is COCO's cap wherever a perfect detector fits under it. Otherwise the cap leaves room for as many false
+    detections as there are objects, and is rounded up to a multiple of a hundred.
     """
     if most_objects <= COCO_CAP:
         return COCO_CAP

@@ -1,4 +1,4 @@
-"""What a detector gets wrong, at IoU 0.5 and at the score threshold that serves it best."""
+"""Error analysis: what a detector gets wrong, at IoU 0.5 and at the score threshold with the best F1."""
 
 from collections.abc import Sequence
 from typing import TypedDict
@@ -6,49 +6,68 @@ from typing import TypedDict
 import numpy as np
 
 from ssd_lightning.evaluation.coco import match_coco
-from ssd_lightning.evaluation.precision import CURVE_POINTS, ERROR_TYPES, MatchStatus, Ranking
-from ssd_lightning.evaluation.voc import LEAST_IOU, best_objects, match_voc
+from ssd_lightning.evaluation.precision import CURVE_POINTS, ERROR_TYPES, MatchStatus, RankedDetections
+from ssd_lightning.evaluation.voc import IOU_THRESHOLD, best_objects, match_voc
 from ssd_lightning.structures import Detections, Targets
 
-_NEAR = 0.1  # the IoU below which a detection has nothing to do with an object
+_BACKGROUND_IOU = 0.1  # below this IoU a detection has nothing to do with an object
 
 
 class Diagnosis(TypedDict):
-    threshold: float  # the lowest score that is kept, for the best F1 over all classes
+    """The error analysis of a split. Curves have a value for each of the `CURVE_POINTS`."""
+
+    threshold: float  # the score threshold that gives the best F1 over all classes
     f1: float
-    f1_curve: list[float]
-    precision: dict[str, list[float]]  # by class
-    counts: dict[str, int]  # of true detections, each of the `ERROR_TYPES`, and missed objects
+    f1_curve: list[float]  # against the score threshold
+    precision: dict[str, list[float]]  # against recall, for each class
+    counts: dict[str, int]  # of "true" detections, each of the `ERROR_TYPES`, and "missed" objects
 
 
 def diagnose(
     detections: Detections, targets: Targets, classes: Sequence[str], scoring: str
 ) -> tuple[Diagnosis, Detections, np.ndarray]:
-    """Also gives the detections that count at its threshold, and what each is: "true" or one of the `ERROR_TYPES`."""
-    voc = scoring == "voc"
-    matched = match_voc(detections, targets) if voc else match_coco(detections, targets, classes, "map_50")
-    [outcomes], scores, objects = matched.outcomes, detections.scores.numpy(), int(matched.counted.sum())
-    counts = outcomes != MatchStatus.IGNORED
-    all_scores, true_scores = np.sort(scores[counts]), np.sort(scores[outcomes == MatchStatus.TRUE])
+    """Returns the diagnosis, the detections kept at its threshold, and the kind of each: "true" or an error type."""
+    matches = match_voc(detections, targets) if scoring == "voc" else match_coco(detections, targets, classes, "map_50")
+    [status] = matches.status
+    num_objects = int(matches.counted.sum())
+    scores = detections.scores.numpy()
+    not_ignored = status != MatchStatus.IGNORED
+    all_scores = np.sort(scores[not_ignored])
+    true_scores = np.sort(scores[status == MatchStatus.TRUE])
 
     def f1(thresholds: np.ndarray) -> np.ndarray:
-        kept, true = (len(each) - np.searchsorted(each, thresholds) for each in (all_scores, true_scores))
-        return 2 * true / np.maximum(kept + objects, 1)
+        num_kept = len(all_scores) - np.searchsorted(all_scores, thresholds)
+        num_true = len(true_scores) - np.searchsorted(true_scores, thresholds)
+        return 2 * num_true / np.maximum(num_kept + num_objects, 1)
 
     threshold = float(true_scores[f1(true_scores).argmax()]) if len(true_scores) else 0.5
-    rows = counts & (scores >= threshold)
-    kept, true = detections[rows], outcomes[rows] == MatchStatus.TRUE
-    own, nearest = (best_objects(kept, targets, any_class)[1].numpy() for any_class in (False, True))
-    tests = true, own >= LEAST_IOU, nearest >= LEAST_IOU, own >= _NEAR, own < _NEAR
-    kinds = np.select(tests, ("true", *ERROR_TYPES), "")
-    ranking = Ranking(detections, targets, matched)
-    curves = zip(ranking.labels, ranking.precisions(CURVE_POINTS).round(3).tolist(), strict=True)
+    keep = not_ignored & (scores >= threshold)
+    kept = detections[keep]
+    kinds = _classify(kept, targets, is_true=status[keep] == MatchStatus.TRUE)
+    counts = {kind: int((kinds == kind).sum()) for kind in ("true", *ERROR_TYPES)}
+    counts["missed"] = num_objects - counts["true"]
+
+    ranked = RankedDetections(detections, targets, matches)
+    curves = ranked.precision_curves(CURVE_POINTS).round(3).tolist()
     diagnosis = Diagnosis(
         threshold=threshold,
         f1=f1(np.array(threshold)).item(),
         f1_curve=f1(CURVE_POINTS).round(3).tolist(),
-        precision={classes[label]: curve for label, curve in curves},
-        counts={kind: int((kinds == kind).sum()) for kind in ("true", *ERROR_TYPES)}
-        | {"missed": objects - int(true.sum())},
+        precision={classes[label]: curve for label, curve in zip(ranked.labels, curves, strict=True)},
+        counts=counts,
     )
     return diagnosis, kept, kinds
+
+
+def _classify(detections: Detections, targets: Targets, is_true: np.ndarray) -> np.ndarray:
+    """Returns each detection's kind: the first of the conditions below that it meets."""
+    same_class_iou = best_objects(detections, targets)[1].numpy()
+    any_class_iou = best_objects(detections, targets, any_class=True)[1].numpy()
+    conditions = {
+        "true": is_true,
+        "duplicate": same_class_iou >= IOU_THRESHOLD,
+        "class": any_class_iou >= IOU_THRESHOLD,
+        "localisation": same_class_iou >= _BACKGROUND_IOU,
+        "background": same_class_iou < _BACKGROUND_IOU,
+    }
+    return np.select(list(conditions.values()), list(conditions), "")

@@ -1,4 +1,4 @@
-"""What the metrics share: collecting a split's detections and objects, from any number of processes."""
+"""The torchmetrics base class, which collects a split's detections and objects from any number of processes."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -13,15 +13,17 @@ from torchmetrics.utilities import dim_zero_cat
 
 from ssd_lightning.structures import Detections, Targets
 
-_FOUND = ["boxes", "scores", "labels", "anchor"]
-_TRUE = ["boxes", "labels", "difficult", "crowd", "area"]
+_DETECTION_FIELDS = ("boxes", "scores", "labels", "anchor")
+_TARGET_FIELDS = ("boxes", "labels", "difficult", "crowd", "area")
 
 
 class DetectionMetric(Metric):
-    """Scores do not depend on batches, their order or their device, and an image seen twice counts once.
+    """Collects batches, and scores them as one split. A subclass implements `score`.
+
+    The result does not depend on the batches' size, order or device, and an image that is seen twice counts once.
 
     Attributes:
-        scored: All that `compute` last scored, in the order of the images' ids.
+        scored: The detections and targets that `compute` last scored, in the order of the images' ids.
     """
 
     scored: tuple[Detections, Targets]
@@ -32,48 +34,58 @@ class DetectionMetric(Metric):
 
     def __init__(self, classes: Sequence[str], per_class: bool = True) -> None:
         super().__init__()
-        self.classes, self.per_class = list(classes), per_class
-        for name in ("images", *(f"found_{name}" for name in _FOUND), *(f"true_{name}" for name in _TRUE)):
-            self.add_state(name, default=[], dist_reduce_fx="cat")
+        self.classes = list(classes)
+        self.per_class = per_class
+        # A row of "images" holds an image's id, its numbers of detections and of objects, its width and its height.
+        self.add_state("images", default=[], dist_reduce_fx="cat")
+        for name in _DETECTION_FIELDS:
+            self.add_state(f"detection_{name}", default=[], dist_reduce_fx="cat")
+        for name in _TARGET_FIELDS:
+            self.add_state(f"target_{name}", default=[], dist_reduce_fx="cat")
 
     def update(self, detections: Detections, targets: Targets) -> None:
-        """Add a batch. Both are in the pixels of the original images."""
+        """Adds a batch. Detections and targets are both in the pixels of the original images."""
         if detections.anchor is None:
             detections = replace(detections, anchor=torch.zeros_like(detections.labels))
-        counts = [torch.bincount(image, minlength=len(targets)) for image in (detections.image, targets.image)]
-        self._state("images").append(torch.column_stack([targets.ids, *counts, targets.sizes.long()]))
-        for prefix, source, names in (("found", detections, _FOUND), ("true", targets, _TRUE)):
-            for name in names:
-                self._state(f"{prefix}_{name}").append(getattr(source, name))
+        num_detections = torch.bincount(detections.image, minlength=len(targets))
+        num_objects = torch.bincount(targets.image, minlength=len(targets))
+        images = torch.column_stack([targets.ids, num_detections, num_objects, targets.sizes.long()])
+        self._state("images").append(images)
+        for name in _DETECTION_FIELDS:
+            self._state(f"detection_{name}").append(getattr(detections, name))
+        for name in _TARGET_FIELDS:
+            self._state(f"target_{name}").append(getattr(targets, name))
 
     def compute(self) -> dict[str, Tensor]:
         images = dim_zero_cat(self._state("images")).cpu()
-        first = first_sight(images[:, 0])
-
-        def gather(prefix: str, names: list[str], counts: Tensor) -> dict[str, Any]:
-            image = torch.repeat_interleave(counts[first])
-            shift = (counts.cumsum(0) - counts)[first] - (counts[first].cumsum(0) - counts[first])
-            rows = torch.arange(len(image)) + shift[image]
-            columns = {name: dim_zero_cat(self._state(f"{prefix}_{name}")).cpu()[rows] for name in names}
-            return columns | {"image": image}
-
-        detections = Detections(**gather("found", _FOUND, images[:, 1]))
-        objects = gather("true", _TRUE, images[:, 2])
-        targets = Targets(**objects, ids=images[first, 0], sizes=images[first, 3:], most=int(images[:, 2].max()))
+        ids, num_detections, num_objects = images[:, :3].T
+        unique = first_occurrences(ids)
+        detections = Detections(**self._gather("detection", _DETECTION_FIELDS, num_detections, unique))
+        objects = self._gather("target", _TARGET_FIELDS, num_objects, unique)
+        targets = Targets(**objects, ids=ids[unique], sizes=images[unique, 3:], most=int(num_objects.max()))
         self.scored = detections, targets
-        figures = self.score(detections, targets)
-        return {name: torch.tensor(value, dtype=torch.float64) for name, value in figures.items()}
+        metrics = self.score(detections, targets)
+        return {name: torch.tensor(value, dtype=torch.float64) for name, value in metrics.items()}
 
     @abstractmethod
     def score(self, detections: Detections, targets: Targets) -> dict[str, float]:
-        """The figures of a whole split. One that is undefined, for want of objects, is left out."""
+        """Returns the metrics of a whole split, leaving out any that is undefined because it has no objects."""
+
+    def _gather(self, prefix: str, fields: Sequence[str], counts: Tensor, chosen: Tensor) -> dict[str, Any]:
+        """Returns the collected rows of the `chosen` images, in that order, given each collected image's row count."""
+        old_starts = (counts.cumsum(0) - counts)[chosen]
+        new_starts = counts[chosen].cumsum(0) - counts[chosen]
+        image = torch.repeat_interleave(counts[chosen])
+        rows = torch.arange(len(image)) + (old_starts - new_starts)[image]
+        columns = {name: dim_zero_cat(self._state(f"{prefix}_{name}")).cpu()[rows] for name in fields}
+        return columns | {"image": image}
 
     def _state(self, name: str) -> list[Tensor]:
         return getattr(self, name)
 
 
 class MeanLoss(Metric):
-    """A split's loss as if it were one batch, so that the batch size does not matter."""
+    """Computes a split's loss as if it were one batch, so that the batch size does not matter."""
 
     full_state_update = False
     ids: list[Tensor]
@@ -85,15 +97,16 @@ class MeanLoss(Metric):
         self.add_state("terms", default=[], dist_reduce_fx="cat")
 
     def update(self, ids: Tensor, loss: Tensor, weight: Tensor) -> None:
-        """Each is [B]: an image's number, its summed loss, and its part of the divisor."""
+        """Adds a batch, given each image's id, its summed loss, and its share of the loss's normaliser, all [B]."""
         self.ids.append(ids)
         self.terms.append(torch.stack([loss, weight], dim=1))
 
     def compute(self) -> Tensor:
-        loss, weight = dim_zero_cat(self.terms).cpu().double()[first_sight(dim_zero_cat(self.ids).cpu())].sum(dim=0)
+        unique = first_occurrences(dim_zero_cat(self.ids).cpu())
+        loss, weight = dim_zero_cat(self.terms).cpu().double()[unique].sum(dim=0)
         return loss / weight.clamp(min=1)
 
 
-def first_sight(ids: Tensor) -> Tensor:
-    """Where each image first appears, in the order of the ids. DDP pads a split by repeating images."""
+def first_occurrences(ids: Tensor) -> Tensor:
+    """Returns the index at which each id first appears, sorted by id. DDP pads a split by repeating images."""
     return torch.from_numpy(np.unique(ids.numpy(), return_index=True)[1])

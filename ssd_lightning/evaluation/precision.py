@@ -1,4 +1,4 @@
-"""Average precision from detections that have been matched, for a split as it is or for resamples of its images."""
+"""Average precision from matched detections, for a split or for R bootstrap resamples of its images."""
 
 from collections.abc import Iterator
 from enum import IntEnum
@@ -9,72 +9,100 @@ from scipy.sparse import csr_array
 
 from ssd_lightning.structures import Detections, Targets
 
-Rule = Literal["11-point", "101-point", "area", "recall"]
+APRule = Literal["11-point", "101-point", "area", "recall"]  # how a precision-recall curve becomes one number
 ERROR_TYPES = ("duplicate", "class", "localisation", "background")
 CURVE_POINTS = np.arange(51) / 50  # the recalls of the precision curves, and the thresholds of the F1 curve
-# The devkit's are the exact tenths, and COCO's are as pycocotools rounds them.
-_LEVELS = {"11-point": np.arange(11) / 10, "101-point": np.linspace(0, 1, 101)}
+# The devkit's levels are the exact tenths, and COCO's are as pycocotools rounds them.
+_RECALL_LEVELS = {"11-point": np.arange(11) / 10, "101-point": np.linspace(0, 1, 101)}
 
 
 class MatchStatus(IntEnum):
+    """Whether a detection is a true positive, a false positive, or neither."""
+
     IGNORED = -1
     FALSE = 0
     TRUE = 1
 
 
-class Matched(NamedTuple):
-    outcomes: np.ndarray  # [IoU thresholds, D]
-    counted: np.ndarray  # [G] bool: the objects that are there to be found
+class DetectionMatches(NamedTuple):
+    """The result of matching a split's detections to its objects."""
+
+    status: np.ndarray  # [IoU thresholds, D], each a `MatchStatus`
+    counted: np.ndarray  # [G] bool, the objects that count towards recall
 
 
-class Ranking:
-    """Each class's detections, best first, and its objects. A class with no objects is left out."""
+class RankedDetections:
+    """Sorts each class's detections by score, and computes precision and recall from them.
 
-    def __init__(self, detections: Detections, targets: Targets, matched: Matched) -> None:
-        labels, self._image = detections.labels.numpy(), detections.image.numpy()
+    Attributes:
+        labels: The classes that have objects. Results have a row for each of these, and for no other class.
+    """
+
+    def __init__(self, detections: Detections, targets: Targets, matches: DetectionMatches) -> None:
+        object_labels = targets.labels.numpy()[matches.counted]
+        object_images = targets.image.numpy()[matches.counted]
+        self.labels: list[int] = np.unique(object_labels).tolist()
+        self._object_images = [object_images[object_labels == label] for label in self.labels]
+
+        labels = detections.labels.numpy()
         order = np.lexsort((-detections.scores.numpy(), labels))
-        wanted, where = targets.labels.numpy()[matched.counted], targets.image.numpy()[matched.counted]
-        self.labels: list[int] = np.unique(wanted).tolist()
-        ends = (np.searchsorted(labels[order], self.labels, side) for side in ("left", "right"))
-        self._rows = [order[start:stop] for start, stop in zip(*ends, strict=True)]
-        self._objects = [where[wanted == label] for label in self.labels]
-        self._outcomes, self._images = matched.outcomes, len(targets)
+        starts = np.searchsorted(labels[order], self.labels, "left")
+        stops = np.searchsorted(labels[order], self.labels, "right")
+        self._ranked_rows = [order[start:stop] for start, stop in zip(starts, stops, strict=True)]
+        self._detection_images = detections.image.numpy()
+        self._status = matches.status
+        self._num_images = len(targets)
 
-    def scores(self, rule: Rule, weights: np.ndarray | None = None) -> np.ndarray:
-        """[classes, R], the mean over the IoU thresholds. It is NaN where a resample has no object of a class.
+    def class_scores(self, rule: APRule, weights: np.ndarray | None = None) -> np.ndarray:
+        """Returns each class's AP or recall [classes, R], averaged over the IoU thresholds.
+
+        The value is NaN where a resample has no object of a class.
 
         Args:
-            weights: [images, R], how often each resample holds each image. Unset: one resample, with each once.
+            weights: [images, R], how often each resample holds each image. Unset: the split itself, with R = 1.
         """
-        weights = np.ones((self._images, 1)) if weights is None else weights
+        if weights is None:
+            weights = np.ones((self._num_images, 1))
         scores = np.empty((len(self.labels), weights.shape[1]))
-        for place, images in enumerate(self._objects):
-            each = [_integral(*curve, rule) for curve in self._curves(place, weights)]
-            scores[place] = np.where(weights[images].any(axis=0), np.mean(each, axis=0), np.nan)
+        for index, images in enumerate(self._object_images):
+            by_threshold = [_integrate(recall, precision, rule) for recall, precision in self._curves(index, weights)]
+            scores[index] = np.where(weights[images].any(axis=0), np.mean(by_threshold, axis=0), np.nan)
         return scores
 
-    def precisions(self, recalls: np.ndarray) -> np.ndarray:
-        """[classes, recalls], each class's best precision from each recall on, at the first IoU threshold."""
-        once = np.ones((self._images, 1))
-        curves = (next(self._curves(place, once)) for place in range(len(self.labels)))
-        return np.array(
-            [np.append(precision, 0)[np.searchsorted(recall[:, 0], recalls)] for recall, precision in curves]
-        )
+    def precision_curves(self, recalls: np.ndarray) -> np.ndarray:
+        """Returns each class's interpolated precision at these recalls, at the first IoU threshold."""
+        weights = np.ones((self._num_images, 1))
+        curves = []
+        for index in range(len(self.labels)):
+            recall, precision = next(self._curves(index, weights))
+            curves.append(np.append(precision, 0)[np.searchsorted(recall[:, 0], recalls)])
+        return np.array(curves)
 
-    def _curves(self, place: int, weights: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """For each IoU threshold, the recall at each true detection and the best precision from there on: [H, R]."""
-        rows, objects = self._rows[place], weights[self._objects[place]].sum(axis=0)
-        for outcome in self._outcomes[:, rows]:
-            true = outcome == MatchStatus.TRUE
-            hits, before = int(true.sum()), true.cumsum()
-            false = (outcome == MatchStatus.FALSE) & (before < hits)
-            between = csr_array((np.ones(false.sum()), (before[false], self._image[rows[false]])), (hits, self._images))
-            found = weights[self._image[rows[true]]].cumsum(axis=0)
-            precision = found / np.maximum(found + (between @ weights).cumsum(axis=0), 1)
-            yield found / np.maximum(objects, 1), np.maximum.accumulate(precision[::-1])[::-1]
+    def _curves(self, index: int, weights: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields, for each IoU threshold, one class's recall and interpolated precision, each [true positives, R]."""
+        rows = self._ranked_rows[index]
+        images = self._detection_images[rows]
+        num_objects = weights[self._object_images[index]].sum(axis=0)
+        for status in self._status[:, rows]:
+            is_true = status == MatchStatus.TRUE
+            num_true = int(is_true.sum())
+            true_so_far = is_true.cumsum()
+            is_false = (status == MatchStatus.FALSE) & (true_so_far < num_true)  # later ones do not affect the curve
+            # Row i counts, for each image, the false positives that rank between true positives i - 1 and i.
+            false_counts = csr_array(
+                (np.ones(is_false.sum()), (true_so_far[is_false], images[is_false])), (num_true, self._num_images)
+            )
+            true_positives = weights[images[is_true]].cumsum(axis=0)
+            false_positives = (false_counts @ weights).cumsum(axis=0)
+            recall = true_positives / np.maximum(num_objects, 1)
+            precision = true_positives / np.maximum(true_positives + false_positives, 1)
+            yield recall, np.maximum.accumulate(precision[::-1])[::-1]
 
 
-def _integral(recall: np.ndarray, precision: np.ndarray, rule: Rule) -> np.ndarray:
-    if rule in _LEVELS:
-        recall = np.searchsorted(_LEVELS[rule], recall, "right") / len(_LEVELS[rule])
-    return (np.diff(recall, axis=0, prepend=0) * (1 if rule == "recall" else precision)).sum(axis=0)
+def _integrate(recall: np.ndarray, precision: np.ndarray, rule: APRule) -> np.ndarray:
+    """Returns the area [R] under each resample's curve or, for the rule "recall", its highest recall."""
+    if rule in _RECALL_LEVELS:  # count the share of the fixed recall levels that each point reaches
+        levels = _RECALL_LEVELS[rule]
+        recall = np.searchsorted(levels, recall, "right") / len(levels)
+    widths = np.diff(recall, axis=0, prepend=0)
+    return widths.sum(axis=0) if rule == "recall" else (widths * precision).sum(axis=0)

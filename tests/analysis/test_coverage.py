@@ -43,12 +43,14 @@ def test_positives_are_those_of_matching_all_the_images_at_once(matcher):
     spec = Anchors([40, 10, 3], k=4)
     match = matcher(DefaultBoxes(spec), OBJECTS)
     expected = match.index[match.positive].bincount(minlength=len(OBJECTS.labels))
-    assert evaluate_anchors(spec, OBJECTS, 0.5, matcher).each["positives_per_object"].tolist() == expected.tolist()
+    assert (
+        evaluate_anchors(spec, OBJECTS, 0.5, matcher).per_object["positives_per_object"].tolist() == expected.tolist()
+    )
 
 
 def test_atss_forces_an_object_that_holds_no_centre():
     objects = targets([(0, 0, 0.1, 0.1, 0), (0.55, 0.55, 0.95, 0.95, 0)])
-    assert evaluate_anchors(CELLS, objects, 0.5, ATSSMatcher()).each["forced_only"].tolist() == [True, False]
+    assert evaluate_anchors(CELLS, objects, 0.5, ATSSMatcher()).per_object["forced_only"].tolist() == [True, False]
 
 
 def test_a_matcher_that_needs_predictions_gets_the_geometric_figures():
@@ -82,5 +84,5 @@ def test_a_budget_chooses_k(budget, ks):
 
 def test_a_rare_class_weighs_as_much_as_a_common_one():
     objects = targets([(0, 0, 1, 1, 0)] * 3 + [(0, 0, 0.5, 0.5, 2)])
-    figures = evaluate_anchors(Anchors([1], k=1), objects, 0.5).metrics()
-    assert (figures["mean_best_iou"], figures["class_best_iou"]) == pytest.approx((3.25 / 4, 1.25 / 2))
+    metrics = evaluate_anchors(Anchors([1], k=1), objects, 0.5).metrics()
+    assert (metrics["mean_best_iou"], metrics["class_best_iou"]) == pytest.approx((3.25 / 4, 1.25 / 2))

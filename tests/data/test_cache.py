@@ -154,7 +154,7 @@ def test_a_set_too_large_trains_from_images_and_says_so(ssd):
     [note] = [
         line for line in ssd("train", *FEW, f"data.cache_gb={cap / 1e9}", "out=o").out.splitlines() if "exceed" in line
     ]
-    assert note.startswith("The maps of the 9 train images")
+    assert note.startswith("The feature maps of the 9 train images")
     assert cached_images() == 3
     assert_same(weights("o"), weights("cached"))
     tight = f"data.cache_gb={1.6 * cap / 1e9}"  # room for the training images, and not for all

@@ -172,7 +172,7 @@ def test_lists_beside_the_labels_are_splits_and_unlisted_labels_are_named(tmp_pa
         write(tmp_path / f"{name}.txt", content)
     found = Catalog(tmp_path)
     assert [seen(found, split) for split in WIDTHS] == [[100], [101], [102]]
-    assert "no split in use has: 1 (3.xml;" in found.notes()[1]
+    assert "outside the splits in use: 1 (3.xml;" in found.notes()[1]
 
 
 def test_a_json_file_that_names_no_split_is_one_by_its_own_name(tmp_path):

@@ -7,7 +7,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from ssd_lightning.evaluation import COCOMetric, Scorer, VOCMetric
-from ssd_lightning.evaluation.bootstrap import rescored
+from ssd_lightning.evaluation.bootstrap import bootstrap_scores
 from ssd_lightning.evaluation.coco import COCO_METRICS
 from ssd_lightning.evaluation.diagnosis import diagnose
 from tests.helpers import detections, metrics, table, targets, voc_object, write_coco, write_voc
@@ -122,7 +122,7 @@ def test_all_of_500_objects_in_an_image_can_be_found(found, expected):
     assert (figures["mar_100"], figures["mar_1000"]) == pytest.approx((0.2, found / 500))
     assert figures["max_detections"] == 1000
     for name in ("map", "mar_100", "mar_small"):
-        assert rescored(name, perfect, objects, ["a"], np.ones((1, 1))) == pytest.approx([figures[name]])
+        assert bootstrap_scores(name, perfect, objects, ["a"], np.ones((1, 1))) == pytest.approx([figures[name]])
     assert diagnose(perfect, objects, ["a"], "coco")[0]["counts"]["missed"] == 500 - found
 
 

@@ -7,7 +7,7 @@ import torch
 from scipy import stats
 
 from ssd_lightning.evaluation import Scorer
-from ssd_lightning.evaluation.bootstrap import resamples, rescored
+from ssd_lightning.evaluation.bootstrap import bootstrap_scores, resample_weights
 from ssd_lightning.evaluation.diagnosis import diagnose
 from ssd_lightning.evaluation.noise import Noise, Replicates
 from ssd_lightning.evaluation.scorer import summary_metrics
@@ -29,22 +29,24 @@ def plainly_rescored(found, objects, drawn):
 
 def test_each_resample_scores_as_a_split_of_those_images_does():
     objects, hardness = split(40, 0)
-    found, weights = detect(objects, hardness, 1, np.random.default_rng(0)), resamples(40)[:, :5]
+    found, weights = detect(objects, hardness, 1, np.random.default_rng(0)), resample_weights(40)[:, :5]
     plain = [plainly_rescored(found, objects, np.repeat(np.arange(40), column.astype(int))) for column in weights.T]
     for figure in summary_metrics("voc"):
         expected = [figures[figure] for figures in plain]
-        assert rescored(figure, found, objects, CLASSES, weights) == pytest.approx(expected, abs=1e-9), figure
+        assert bootstrap_scores(figure, found, objects, CLASSES, weights) == pytest.approx(expected, abs=1e-9), figure
 
 
 def replicates(objects, hardness, skills, rng, weights, name):
     once = np.column_stack([np.ones(len(objects)), weights])
-    runs = [rescored("voc07_map", detect(objects, hardness, skill, rng), objects, CLASSES, once) for skill in skills]
+    runs = [
+        bootstrap_scores("voc07_map", detect(objects, hardness, skill, rng), objects, CLASSES, once) for skill in skills
+    ]
     return Replicates({seed: run[0] for seed, run in enumerate(runs)}, np.mean(runs, axis=0)[1:], name)
 
 
 def test_the_interval_is_as_wide_as_a_plain_bootstraps():
     objects, hardness = split(100, 1)
-    variant = replicates(objects, hardness, [1], np.random.default_rng(1), resamples(100), "a")
+    variant = replicates(objects, hardness, [1], np.random.default_rng(1), resample_weights(100), "a")
     found, rng = detect(objects, hardness, 1, np.random.default_rng(1)), np.random.default_rng(2)
     plain = [plainly_rescored(found, objects, rng.integers(100, size=100))["voc07_map"] for _ in range(200)]
     low, high = np.percentile(plain, [2.5, 97.5])
@@ -54,7 +56,7 @@ def test_the_interval_is_as_wide_as_a_plain_bootstraps():
 
 def simulated_sweep(seed, skills, seeds, seed_noise):
     """Whether each pair of variants is told apart."""
-    (objects, hardness), rng, weights = split(150, seed), np.random.default_rng(seed), resamples(150)[:, :200]
+    (objects, hardness), rng, weights = split(150, seed), np.random.default_rng(seed), resample_weights(150)[:, :200]
     variants = [
         replicates(objects, hardness, rng.normal(skill, seed_noise, seeds), rng, weights, name)
         for name, skill in enumerate(skills)

@@ -209,7 +209,7 @@ def test_the_shipped_detector_finds_the_known_objects_of_a_photograph(voc_mini):
 
     records, detector, hits = Catalog(voc_mini).split("test")[:4], Detector(), []
     for record, found in zip(records, detector([record.image for record in records]), strict=True):
-        for box, name in zip(*((easy := record.only(~record.difficult)).boxes, easy.names), strict=True):
+        for box, name in zip(*((easy := record.select_objects(~record.difficult)).boxes, easy.names), strict=True):
             hits.append(bool((iou(found.filter(classes=name).boxes, torch.tensor(box)[None].float()) > 0.5).any()))
     assert np.mean(hits) >= 0.6
 

@@ -1,5 +1,9 @@
-"""COCO: an instances JSON file for each split. VOC converted to this form marks difficult objects with `ignore`."""
+"""The COCO format: an instances JSON file for each split.
 
+VOC data that was converted to this format marks its difficult objects with `ignore`, and is scored by VOC's rules.
+"""
+
+import hashlib
 import mmap
 import re
 from collections import defaultdict
@@ -7,40 +11,45 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import msgspec
 import numpy as np
 import xxhash
 
 from ssd_lightning import limits
-from ssd_lightning.data.classes import tidy
-from ssd_lightning.data.index import Arrays, content_of, remembered
-from ssd_lightning.data.layout import WHOLE_SET, split_of
-from ssd_lightning.data.records import HASH_WORDS, Records, Scoring, as_number, as_sizes, is_set, text_column
+from ssd_lightning.data.checks import Problems
+from ssd_lightning.data.formats.fields import parse_class_name, parse_flag, parse_positive, parse_sizes
+from ssd_lightning.data.formats.reader import LabelCandidates
+from ssd_lightning.data.index import Arrays, load_or_compute
+from ssd_lightning.data.layout import WHOLE_SET, split_in_path
+from ssd_lightning.data.records import Records, Scoring, text_column
 from ssd_lightning.errors import UserError, listing
 from ssd_lightning.files import read_json
 
-_OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_", "panoptic_", "stuff_")
-_AT_ONCE = 20_000  # annotations: only so many are Python objects at a time
-_Id = int | float | str
+_OTHER_TASK_PREFIXES = ("captions_", "person_keypoints_", "image_info_", "panoptic_", "stuff_")
+_IMAGES_KEY_PATTERNS = [
+    re.compile(re.escape('"images"'.encode(encoding)[:-1]) + rb"[\0\s\":]+\[") for encoding in ("utf-8", "utf-16-le")
+]
+_ANNOTATIONS_PER_CHUNK = 20_000  # only so many are Python objects at a time, which bounds the memory
+_ImageId = int | float | str
 
 
-class _Image(msgspec.Struct, gc=False):
-    id: _Id
+class _JsonImage(msgspec.Struct, gc=False):
+    id: _ImageId
     file_name: str | None = None
     width: Any = None
     height: Any = None
 
 
-class _Category(msgspec.Struct):
+class _JsonCategory(msgspec.Struct):
     id: int
     name: str | int
     supercategory: Any = None
 
 
-class _Object(msgspec.Struct, gc=False):
-    image_id: _Id
+class _JsonAnnotation(msgspec.Struct, gc=False):
+    image_id: _ImageId
     category_id: int
     bbox: tuple[float, ...] | None = None
     area: Any = None
@@ -48,65 +57,77 @@ class _Object(msgspec.Struct, gc=False):
     ignore: Any = None
 
 
-class _File(msgspec.Struct):
-    images: list[_Image]
-    categories: list[_Category]
-    annotations: list[msgspec.Raw] | None = None
+class _JsonFile(msgspec.Struct):
+    images: list[_JsonImage]
+    categories: list[_JsonCategory]
+    annotations: list[msgspec.Raw] | None = None  # decoded later, in chunks
 
 
 def from_xywh(boxes: np.ndarray) -> np.ndarray:
+    """Returns (x1, y1, x2, y2) for COCO's (x, y, width, height)."""
     return np.concatenate([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], axis=1)
 
 
 class COCOReader:
-    """A split is named by its file or its folder."""
+    """The `LabelReader` for COCO. A split is named by its JSON file, or by a folder above that."""
 
-    own_names = False
+    format_name: ClassVar[str] = "COCO JSON"
+    one_file_per_image: ClassVar[bool] = False
 
-    def __init__(self, root: Path, labels: list[str]) -> None:
-        self.scoring: Scoring = "coco"
-        self.categories: dict[str, int | None] = {}
-        found: dict[str | None, list[str]] = defaultdict(list)
-        for path in labels:
-            found[split_of(path, root)].append(path)
-        rest = found.pop(None, [])
-        if found:
-            for path in rest:
-                found[Path(path).stem].append(path)
-        self._files = {str(split): paths for split, paths in found.items()} or {WHOLE_SET: labels}
-        self.unread = dict.fromkeys(labels)
+    def __init__(self, root: Path, json_files: list[str]) -> None:
+        self._files = _find_splits(root, json_files)
         self.splits = sorted(self._files)
+        self.categories: dict[str, int | None] = {}
+        self.scoring: Scoring = "coco"
+        self.unread_files = json_files
+
+    @classmethod
+    def detect(cls, candidates: LabelCandidates, problems: Problems) -> Self | None:
+        if candidates.path.is_file():
+            return cls(candidates.path, [str(candidates.path)])
+        json_files = [path for path in candidates.files[".json"] if _is_instances_file(Path(path))]
+        return cls(candidates.root, json_files) if json_files else None
 
     def read(self, split: str) -> Records:
-        if len(paths := self._files[split]) > 1:
-            raise UserError(f"There are rival annotation files ({listing(paths)}): choose with data.annotations.")
-        if (path := Path(paths[0])).stat().st_size > limits.JSON_BYTES:
+        paths = self._files[split]
+        if len(paths) > 1:
+            raise UserError(f"One split has several annotation files ({listing(paths)}): choose with data.annotations.")
+        path = Path(paths[0])
+        if path.stat().st_size > limits.JSON_BYTES:
             raise UserError(f"{path} is past the limit of {limits.JSON_BYTES // 10**9} GB for a JSON file: divide it.")
         with path.open("rb") as file:
-            content = content_of(*map(xxhash.xxh3_128_digest, iter(lambda: file.read(2**22), b"")))
-        arrays: Any = remembered(path, content, lambda: _parsed(path))
-        self.unread.pop(paths[0], None)
-        numbers, classes = arrays.pop("numbers").tolist(), arrays["classes"].tolist()
-        records = Records(**arrays | {"classes": classes})
-        self.categories = dict(zip(classes, numbers, strict=True)) | self.categories
+            digest = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+        columns = load_or_compute(path, digest, lambda: _parse_file(path))
+        category_ids = columns.pop("category_ids").tolist()
+        records = Records.from_columns(columns)
+        self.unread_files = [other for other in self.unread_files if other not in paths]
+        self.categories = dict(zip(records.classes, category_ids, strict=True)) | self.categories
         if (records.difficult & ~records.crowd).any():
             self.scoring = "voc"
         return records
 
 
-def coco_files(paths: list[str]) -> list[str]:
-    """Those that have a list of images, which a search finds long before a parser would."""
-    marks = [re.compile(re.escape('"images"'.encode(code)[:-1]) + rb"[\0\s\":]+\[") for code in ("utf-8", "utf-16-le")]
+def _find_splits(root: Path, json_files: list[str]) -> dict[str, list[str]]:
+    """Returns the files of each split. Beside files that name a split, one that names none is a split of its own."""
+    splits = {path: split_in_path(path, root) for path in json_files}
+    if not any(splits.values()):
+        return {WHOLE_SET: json_files}
+    files = defaultdict(list)
+    for path, split in splits.items():
+        files[split or Path(path).stem].append(path)
+    return files
 
-    def lists_images(path: Path) -> bool:
-        with _mapped(path) as content:
-            return any(mark.search(content) for mark in marks)
 
-    return [path for path in paths if not Path(path).name.startswith(_OTHER_TASKS) and lists_images(Path(path))]
+def _is_instances_file(path: Path) -> bool:
+    """Returns whether the file has a list of images. A search finds that long before a parser would."""
+    if path.name.startswith(_OTHER_TASK_PREFIXES):
+        return False
+    with _memory_mapped(path) as content:
+        return any(pattern.search(content) for pattern in _IMAGES_KEY_PATTERNS)
 
 
 @contextmanager
-def _mapped(path: Path) -> Iterator[Any]:
+def _memory_mapped(path: Path) -> Iterator[Any]:
     try:
         with path.open("rb") as file:
             yield mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
@@ -114,86 +135,104 @@ def _mapped(path: Path) -> Iterator[Any]:
         raise UserError(f"{path} cannot be opened ({error.strerror}): restore it or remove it.") from None
 
 
-def _parsed(path: Path) -> Arrays:
+def _parse_file(path: Path) -> Arrays:
+    """Returns the columns of `Records` for a JSON file, and the `category_ids` of its classes."""
     try:
-        with _mapped(path) as content:
+        with _memory_mapped(path) as content:
             try:
-                file = msgspec.json.decode(content, type=_File, strict=False)
+                file = msgspec.json.decode(content, type=_JsonFile, strict=False)
             except msgspec.ValidationError:
                 raise
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-                # Python's own parser takes a byte-order mark, UTF-16 and NaN, or says what else is wrong.
-                file = msgspec.json.decode(msgspec.json.encode(read_json(path)), type=_File, strict=False)
-            return _columns(path, file)
+                # Python's own parser accepts a byte-order mark, UTF-16 and NaN, or says what else is wrong.
+                file = msgspec.json.decode(msgspec.json.encode(read_json(path)), type=_JsonFile, strict=False)
+            return _to_columns(path, file)
     except (msgspec.MsgspecError, ValueError, OverflowError, RecursionError) as error:
         raise UserError(f"{path} has an entry of the wrong form ({error}): correct it, or export it again.") from None
 
 
-def _columns(path: Path, file: _File) -> Arrays:
-    # COCO breaks ties between scores by image id.
+def _to_columns(path: Path, file: _JsonFile) -> Arrays:
+    # The images are sorted because COCO's evaluation breaks ties between scores by image id.
     images = sorted(file.images, key=lambda image: (isinstance(image.id, str), image.id))
-    ids = [_text(image.id) for image in images]
-    places: dict[Any, int] = {name: place for place, name in enumerate(ids)}
-    if len(places) < len(images):
+    ids = [_id_text(image.id) for image in images]
+    image_indices: dict[_ImageId, int] = {image_id: index for index, image_id in enumerate(ids)}
+    if len(image_indices) < len(images):
         raise UserError(f"{path} gives two images the same id: give each its own.")
-    places |= {image.id: place for place, image in enumerate(images)}
-    raw = file.annotations or []
-    parts = [_objects(path, raw[start : start + _AT_ONCE], places) for start in range(0, len(raw) or 1, _AT_ONCE)]
-    raw.clear()
-    order = np.concatenate([part["image"] for part in parts]).argsort(kind="stable")
-    objects = {name: np.concatenate([part.pop(name) for part in parts])[order] for name in list(parts[0])}
-    used, inverse = np.unique(objects["labels"], return_inverse=True)
-    categories, names = _categories(path, file.categories, used.tolist())
+    image_indices |= {image.id: index for index, image in enumerate(images)}
+
+    objects = _object_columns(path, file.annotations or [], image_indices)
+    used_ids, used_index = np.unique(objects.pop("category_id"), return_inverse=True)
+    category_ids, used_names = _parse_categories(path, file.categories, used_ids.tolist())
+    classes = list(category_ids)
     return objects | {
         "ids": text_column(ids, path),
-        "sources": text_column([str(path)]).repeat(len(ids)),
-        "files": text_column([image.file_name or "" for image in images], path),
-        "sizes": as_sizes([(image.width, image.height) for image in images]),
-        "contents": np.zeros(len(ids), np.uint64),
-        "perceptual_hashes": np.zeros((len(ids), HASH_WORDS), np.uint64),
-        "labels": np.array([list(categories).index(name) for name in names], dtype=int)[inverse],
-        "classes": np.array(list(categories), dtype=str),
-        "numbers": np.array(list(categories.values()), dtype=int),
+        "label_files": text_column([str(path)]).repeat(len(ids)),
+        "image_files": text_column([image.file_name or "" for image in images], path),
+        "sizes": parse_sizes([(image.width, image.height) for image in images]),
+        "labels": np.array([classes.index(name) for name in used_names], dtype=int)[used_index],
+        "classes": np.array(classes, dtype=str),
+        "category_ids": np.array(list(category_ids.values()), dtype=int),
     }
 
 
-def _objects(path: Path, raw: list[msgspec.Raw], places: dict[Any, int]) -> Arrays:
-    entries = msgspec.json.decode(b"[" + b",".join(raw) + b"]", type=list[_Object], strict=False)
+def _object_columns(path: Path, annotations: list[msgspec.Raw], image_indices: dict[_ImageId, int]) -> Arrays:
+    """Returns the annotations as columns, sorted by image. It empties `annotations`, to free their memory."""
+    chunks = [
+        _parse_annotations(path, annotations[start : start + _ANNOTATIONS_PER_CHUNK], image_indices)
+        for start in range(0, max(1, len(annotations)), _ANNOTATIONS_PER_CHUNK)
+    ]
+    annotations.clear()
+    order = np.concatenate([chunk["image"] for chunk in chunks]).argsort(kind="stable")
+    return {name: np.concatenate([chunk.pop(name) for chunk in chunks])[order] for name in list(chunks[0])}
+
+
+def _parse_annotations(path: Path, raw: list[msgspec.Raw], image_indices: dict[_ImageId, int]) -> Arrays:
+    entries = msgspec.json.decode(b"[" + b",".join(raw) + b"]", type=list[_JsonAnnotation], strict=False)
     for entry in entries:
-        if entry.image_id not in places:
-            if (name := _text(entry.image_id)) not in places:
-                raise UserError(f"{path} labels image {name}, which it does not list: add it to images.")
-            entry.image_id = name
+        if entry.image_id not in image_indices:
+            entry.image_id = _id_text(entry.image_id)
+            if entry.image_id not in image_indices:
+                raise UserError(f"{path} labels image {entry.image_id}, which it does not list: add it to images.")
         if entry.bbox and len(entry.bbox) != 4:
             raise UserError(f"{path} has a bbox in image {entry.image_id} that is not four numbers: correct it.")
     boxes = np.fromiter(chain.from_iterable([entry.bbox or (0, 0, 0, 0) for entry in entries]), float)
     return {
-        "image": np.array([places[entry.image_id] for entry in entries], dtype=int),
+        "image": np.array([image_indices[entry.image_id] for entry in entries], dtype=int),
         "boxes": from_xywh(boxes.reshape(-1, 4)),
-        "labels": np.array([entry.category_id for entry in entries], dtype=int),
-        "difficult": np.array([is_set(entry.ignore) for entry in entries], dtype=bool),
-        "crowd": np.array([is_set(entry.iscrowd) for entry in entries], dtype=bool),
-        "area": np.array([as_number(entry.area) for entry in entries], dtype=float),
+        "category_id": np.array([entry.category_id for entry in entries], dtype=int),
+        "difficult": np.array([parse_flag(entry.ignore) for entry in entries], dtype=bool),
+        "crowd": np.array([parse_flag(entry.iscrowd) for entry in entries], dtype=bool),
+        "area": np.array([parse_positive(entry.area) for entry in entries], dtype=float),
     }
 
 
-def _categories(path: Path, listed: list[_Category], used: list[int]) -> tuple[dict[str, int], list[str]]:
-    """The id of each class, and the name of each of the `used` ids."""
+def _parse_categories(
+    path: Path, categories: list[_JsonCategory], used_ids: list[int]
+) -> tuple[dict[str, int], list[str]]:
+    """Returns the id of each class by its name, and the name of each of the ids that annotations use."""
     # Roboflow lists the data set itself as a category, which is the others' supercategory and has no objects.
-    parents = {other.supercategory for other in listed if isinstance(other.supercategory, str)}
-    listed = [each for each in listed if each.id in used or not (each.supercategory == "none" and each.name in parents)]
-    names = {category.id: tidy(category.name) for category in listed}
-    if len({(category.id, tidy(category.name)) for category in listed}) > len(names):
+    parents = {category.supercategory for category in categories if isinstance(category.supercategory, str)}
+    categories = [
+        category
+        for category in categories
+        if category.id in used_ids or not (category.supercategory == "none" and category.name in parents)
+    ]
+    names = {category.id: parse_class_name(category.name) for category in categories}
+    if any(names[category.id] != parse_class_name(category.name) for category in categories):
         raise UserError(f"{path} gives two categories the same id: give each its own.")
-    if unknown := set(used) - set(names):
+    if unknown := set(used_ids) - set(names):
         raise UserError(f"{path} uses category {min(unknown)}, which it does not list: add it to categories.")
-    if nameless := [number for number, name in names.items() if not 0 < len(name) <= limits.NAME_BYTES]:
+    if nameless := [id_ for id_, name in names.items() if not 0 < len(name) <= limits.NAME_BYTES]:
         raise UserError(f"{path} has no name for category {nameless[0]}: give it one.")
-    numbers = {name: number for number, name in sorted(names.items(), key=lambda item: item[0] in used)}
-    if shared := [names[number] for number in used if numbers[names[number]] != number]:
+    # The ids in use come last, so that they win where two categories have the same name.
+    ids = {name: id_ for id_, name in sorted(names.items(), key=lambda item: item[0] in used_ids)}
+    if shared := [names[id_] for id_ in used_ids if ids[names[id_]] != id_]:
         raise UserError(f"{path} uses two categories named {shared[0]!r}: rename one, or give them one id.")
-    return numbers, [names[number] for number in used]
+    return ids, [names[id_] for id_ in used_ids]
 
 
-def _text(name: _Id) -> str:
-    return str(int(name) if isinstance(name, float) and name.is_integer() else name).strip()
+def _id_text(image_id: _ImageId) -> str:
+    """Returns an id as text, so that 7, 7.0 and "7" name the same image."""
+    if isinstance(image_id, float) and image_id.is_integer():
+        image_id = int(image_id)
+    return str(image_id).strip()

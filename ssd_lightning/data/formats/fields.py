@@ -1,0 +1,34 @@
+"""Lenient parsing of the fields that labelling tools write in different ways."""
+
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+
+def parse_class_name(name: object) -> str:
+    """Returns the name without stray spaces, and with its accents in one Unicode form."""
+    text = "" if name is None else str(name)
+    words = text.replace("\u200b", "").split()  # a zero-width space, which `split` does not see
+    return unicodedata.normalize("NFC", " ".join(words))
+
+
+def parse_flag(flag: object) -> bool:
+    """Returns whether a `difficult`, `ignore` or `iscrowd` field is set, however a tool spelt it."""
+    return bool(flag) and str(flag).strip().lower() in ("1", "1.0", "true", "yes")
+
+
+def parse_positive(value: Any) -> float:
+    """Returns an optional field as a number, or NaN if it is missing or is not a positive number."""
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return np.nan
+    return number if 0 < number < 1e15 else np.nan
+
+
+def parse_sizes(stated: Sequence[tuple[Any, Any]]) -> np.ndarray:
+    """Returns the widths and heights [N, 2] as integers, with zeros for an image whose size is not stated."""
+    sizes = np.array([(parse_positive(width), parse_positive(height)) for width, height in stated]).reshape(-1, 2)
+    return np.where((sizes >= 1).all(axis=1, keepdims=True), sizes, 0).astype(int)
