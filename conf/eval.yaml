@@ -6,6 +6,7 @@ checkpoint: null
 detections: null
 split: val
 trust: false
+cuda_graphs: true # on a GPU, replay each step as a CUDA graph; false is slower, with the same results
 
 # These, and nms, start from the checkpoint's config.
 data:

@@ -33,6 +33,8 @@ trainer: # takes any argument of Lightning's Trainer
   sync_batchnorm: false
   num_sanity_val_steps: 0
 
+cuda_graphs: true # on a GPU, replay each step as a CUDA graph; false is slower, with the same results
+
 checkpoint: null # start from this detector's weights and settings
 trust: false
 seed: 0

@@ -38,6 +38,7 @@ class StandInGraphs:
     """As a replay does, it copies the inputs, and dispatches none of the function's operations."""
 
     side_by_side = staticmethod(iter)
+    is_recording = False
 
     def run(self, key, function, inputs, generators=()):
         torch._foreach_copy_(tensors_in(inputs), tensors_in(inputs))

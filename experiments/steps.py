@@ -34,7 +34,7 @@ from ssd_lightning.model.pyramid import Pyramid
 from ssd_lightning.pretrained import locate
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.training import builders
-from ssd_lightning.training.depthwise import quicken_depthwise
+from ssd_lightning.training.depthwise import speed_up_depthwise
 
 DEVICE, BATCH, SIDE = torch.device(best_accelerator()), 32, 300
 ON_CPU = DEVICE.type == "cpu"
@@ -157,7 +157,7 @@ def suppression(options):
 def compiling(options):
     """Forward and backward, with torch.compile and without, of the parts that take most of a step."""
     backbone, layout = SSDLiteMobileNet(pretrained=False), {"device": DEVICE, "memory_format": torch.channels_last}
-    quicken_depthwise(backbone)
+    speed_up_depthwise(backbone)
     pyramid = Pyramid([MapShape(768, (20, 20))], Anchors().cells, FusedHead())
     images, maps = torch.zeros(BATCH, 3, 320, 320, dtype=torch.uint8), torch.randn(16, 768, 20, 20).bfloat16()
     for name, part, given in (

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar, cast, dataclass_transform
+from typing import Annotated, Any, Self, TypeVar, cast, dataclass_transform
 
 from pydantic import ConfigDict, Field, ValidationError, validate_call
 
@@ -52,6 +52,27 @@ def component(cls: type[T]) -> type[T]:
     cls = dataclass(frozen=True)(cls)
     cls.__init__ = checked(cls.__init__)  # type: ignore[method-assign]
     return cls
+
+
+class RemembersArguments:
+    """A base class that records its subclass's constructor arguments, so that a checkpoint can build it again."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        instance = super().__new__(cls)
+        vars(instance)["_given_arguments"] = args, kwargs
+        return instance
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The constructor's arguments by name, with its defaults."""
+        args, kwargs = vars(self)["_given_arguments"]
+        bound = inspect.signature(self.__init__).bind(*args, **kwargs)  # type: ignore[misc]
+        bound.apply_defaults()
+        arguments = dict(bound.arguments)
+        for name, parameter in bound.signature.parameters.items():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                arguments |= arguments.pop(name)
+        return arguments
 
 
 def pair(size: int | Sequence[int]) -> tuple[int, int]:

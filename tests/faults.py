@@ -69,7 +69,8 @@ class FillDisk(pl.Callback):
 
     def on_train_epoch_start(self, trainer, module):
         if trainer.current_epoch == 1 and Path("fault").exists():
-            Path(trainer.default_root_dir, ".last.ckpt.partial").symlink_to("/dev/full")
+            [last] = Path("o").rglob("last.ckpt")
+            last.with_name(".last.ckpt.partial").symlink_to("/dev/full")
 
 
 class BlindToEveryThirdImage(NMS):

@@ -39,7 +39,8 @@ def evaluate_group(
 
     Each rank calls `release_device` once it has no more work for its device.
     """
-    runs, config = group.runs, group.runs[0].config
+    runs = group.runs
+    config = runs[0].config
     if config["detections"]:
         release_device()
         _score_saved(runs[0])
@@ -51,25 +52,29 @@ def evaluate_group(
         for run in runs:
             _score_exported(run, checkpoint, data)
         return
-    backbone, scoring = checkpoint.built_backbone(config), data.catalog.scoring
-    module = SSDModule(backbone, data.classes, builders.build_recipe(config), scoring=scoring)
+
+    scoring = data.catalog.scoring
+    backbone = checkpoint.built_backbone(config)
+    recipe = builders.build_recipe(config)
+    module = SSDModule(backbone, data.classes, recipe, scoring=scoring, cuda_graphs=config.get("cuda_graphs", True))
     [member] = module.members
     checkpoint.fill(member.head, checkpoint.head)
-    member.settings = [build(run.config["nms"], "nms") for run in runs]
+    member.use_nms([build(run.config["nms"], "nms") for run in runs])
     data.validates_on = config["split"]
-    trainer = builders.build_trainer(config, [ProgressFile(group.progress), WaitForTiming()], cluster=cluster)
+    callbacks = [ProgressFile(group.progress), WaitForTiming()]
+    trainer = builders.build_trainer(config, callbacks, cluster=cluster, default_root_dir=runs[0].folder)
     trainer.validate(module, data, verbose=False)
-    if member.stop:
+    if not member.is_healthy:
         raise UserError(f"{config['checkpoint']} gives outputs that are not finite: try trainer.precision=32-true.")
+
     evaluator = Evaluator(trainer, module, data)
     if trainer.is_global_zero:
         evaluator.measure_latencies()
     release_device()
-    if not trainer.is_global_zero:
-        return
-    for index, run in enumerate(runs):
-        evaluator.write(run, _monitor(config, scoring), member, index)
-        _finish(run, member.figures[index], evaluator.costs(member))
+    if trainer.is_global_zero:
+        for nms_index, run in enumerate(runs):
+            evaluator.write(run, _monitor(config, scoring), member, nms_index)
+            _finish(run, member.figures[nms_index], evaluator.costs(member))
 
 
 def scored_data(config: Config, metadata: ModelMetadata) -> DetectionDataModule:
@@ -78,8 +83,9 @@ def scored_data(config: Config, metadata: ModelMetadata) -> DetectionDataModule:
 
 
 def saved_split(config: Config) -> tuple[DetectionDataModule, str]:
-    """What saved detections are scored on: all of a data set that has no splits."""
-    data, split = build(config["data"], "data", need_images=False), config["split"]
+    """Returns the data and the split that saved detections are scored on: all of a data set that has no splits."""
+    data = build(config["data"], "data", need_images=False)
+    split = config["split"]
     if not data.catalog.has_splits:
         return data, WHOLE_SET
     if split in ("train", "val") and data.catalog.holds_out and (data.catalog.split(split).files != b"").mean() > 0.5:
@@ -92,20 +98,25 @@ def _monitor(config: Config, scoring: str) -> str:
 
 
 def _score_exported(run: Run, exported: Exported, data: DetectionDataModule) -> None:
-    """NMS is inside it, so each setting takes a pass of its own."""
-    config, scoring = run.config, data.catalog.scoring
-    dataset, scorer, nms = data.dataset(config["split"]), Scorer(data.classes, scoring), build(config["nms"], "nms")
+    """Scores an exported detector. NMS is inside it, so each NMS config takes a pass of its own."""
+    config = run.config
+    scoring = data.catalog.scoring
+    dataset = data.dataset(config["split"])
+    scorer = Scorer(data.classes, scoring)
+    nms = build(config["nms"], "nms")
     for index in range(len(dataset)):
         images, targets, *_ = dataset.__getitems__([index])
         assert images is not None
         scorer.update(exported.runtime(images.permute(0, 2, 3, 1).numpy(), nms).scaled(targets.sizes), targets)
-    figures = {name: float(value) for name, value in scorer.compute().items()}
-    found, targets = scorer.scored
-    ArtifactWriter(dataset.records, targets, data.classes, scoring).write(run.folder, _monitor(config, scoring), found)
-    _finish(run, figures, {})
+    metrics = {name: float(value) for name, value in scorer.compute().items()}
+    detections, targets = scorer.scored
+    writer = ArtifactWriter(dataset.records, targets, data.classes, scoring)
+    writer.write(run.folder, _monitor(config, scoring), detections)
+    _finish(run, metrics, {})
 
 
 def _score_saved(run: Run) -> None:
+    """Scores the detections that another detector has saved."""
     config = run.config
     data, split = saved_split(config)
     records = data.catalog.split(split)
@@ -116,18 +127,20 @@ def _score_saved(run: Run) -> None:
     _finish(run, Scorer(data.classes, scoring).score(detections, targets), {})
 
 
-def _finish(run: Run, figures: Metrics, more: Metrics) -> None:
+def _finish(run: Run, metrics: Metrics, costs: Metrics) -> None:
     split = run.config["split"]
-    run.finish({f"{split}/{name}": value for name, value in figures.items()} | more)
+    run.finish({f"{split}/{name}": value for name, value in metrics.items()} | costs)
 
 
 class Eval(DetectorCommand):
+    """Checks each job in the command's own process, before a worker calls `evaluate_group`."""
+
     required_keys = ("checkpoint", "detections", "split", "trust", "data", "trainer")
-    optional_keys = ("nms",)
+    optional_keys = ("nms", "cuda_graphs")
     work = staticmethod(evaluate_group)
 
     def complete(self, config: Config, typed: Collection[str]) -> Config:
-        """Starts from the checkpoint's config, which only typed keys change."""
+        """Returns the checkpoint's config, with the keys that were typed."""
         if (config["checkpoint"] is None) == (config["detections"] is None):
             raise UserError("ssd eval scores one thing: give it either checkpoint=RUN or detections=PATH.")
         if config["detections"] is not None:
@@ -137,9 +150,9 @@ class Eval(DetectorCommand):
                 raise UserError("nms has no effect on saved detections: remove it, or score a checkpoint.")
             return config | {"detections": absolute(config["detections"])}
         checkpoint = self._checkpoint(config)
-        for key in typed if isinstance(checkpoint, Exported) else ():
-            if key == "data.size" or key.startswith("trainer."):
-                raise UserError(f"{key} is fixed in an exported detector: remove it, or score the checkpoint.")
+        fixed_keys = [key for key in typed if key == "data.size" or key.startswith("trainer.")]
+        if fixed_keys and isinstance(checkpoint, Exported):
+            raise UserError(f"{fixed_keys[0]} is fixed in an exported detector: remove it, or score the checkpoint.")
         require_same_holdout(checkpoint, typed)
         start = checkpoint.for_evaluation() | {"trainer": {"precision": checkpoint.config["trainer"]["precision"]}}
         if "root" in config["data"]:  # another data set has its own images
@@ -184,5 +197,6 @@ class Eval(DetectorCommand):
         return digest(self._read(data.catalog, split), [file_digest(file) for file in files])
 
     def _checkpoint(self, config: Config) -> ModelMetadata:
-        path, trust = locate(config["checkpoint"]), config["trust"] is True
+        path = locate(config["checkpoint"])
+        trust = config["trust"] is True
         return self._once(lambda: open_detector(path, trust), str(path), trust)

@@ -20,10 +20,10 @@ from ssd_lightning.data.catalog import Catalog, PositiveFraction, SplitNames
 from ssd_lightning.data.dataset import EpochSampler, EvaluationSet, TrainingSet
 from ssd_lightning.data.groups import check_group_by
 from ssd_lightning.errors import UserError, listing
-from ssd_lightning.settings import Count, NonNegative, Share, Size, Whole, checked, pair
+from ssd_lightning.settings import Count, NonNegative, RemembersArguments, Share, Size, Whole, checked, pair
 
 
-class DetectionDataModule(pl.LightningDataModule):
+class DetectionDataModule(pl.LightningDataModule, RemembersArguments):
     """Loads a data set in any of the label formats, and gives its splits as batches.
 
     Args:

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from ssd_lightning.errors import UserError
 from ssd_lightning.model.pyramid import MapShape
 from ssd_lightning.model.timm_features import BUILD_ERRORS, TimmFeatures, outline_of
-from ssd_lightning.settings import Size, checked, pair
+from ssd_lightning.settings import RemembersArguments, Size, checked, pair
 from ssd_lightning.structures import FeatureMaps
 
 
-class Backbone(nn.Module):
+class Backbone(nn.Module, RemembersArguments):
     """Normalises uint8 RGB images of one size and gives `body`'s feature maps of them, finest first.
 
     `body` returns a list of feature maps, or yields them one by one. A body that yields them is run only as far as

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -41,9 +42,22 @@ def _shared(config: Config) -> Config:
     trainer = config.get("trainer", {})
     # Trained backbones share only their loader. That is what limits a GPU, but on a CPU it is the smaller part.
     worthwhile = "optimizer" in config and (_is_frozen(config) or trainer.get("accelerator") == "cuda")
-    # A loss scale under float16, a user's callback such as early stopping, and a limit on time act on a whole group.
-    coupled = trainer.get("precision") == "16-mixed" or trainer.get("callbacks") or trainer.get("max_time")
+    # A loss scale under float16, a limit on time, and any callback but early stopping act on a whole group.
+    coupled = trainer.get("precision") == "16-mixed" or trainer.get("max_time") or _has_group_callback(trainer)
     return without(config, "nms", *(MEMBER_KEYS if worthwhile and not coupled else ()))
+
+
+def _has_group_callback(trainer: Config) -> bool:
+    callbacks = trainer.get("callbacks") or []
+    return not all(map(_is_early_stopping, callbacks if isinstance(callbacks, list) else [callbacks]))
+
+
+def _is_early_stopping(callback: object) -> bool:
+    """Returns whether this is Lightning's `EarlyStopping`, on a metric that each member of a group logs."""
+    if not isinstance(callback, dict):
+        return False
+    is_lightnings = re.fullmatch(r"pytorch_lightning\.[\w.]*\bEarlyStopping", str(callback.get("_target_")))
+    return bool(is_lightnings and re.fullmatch("val/[^/]+", str(callback.get("monitor"))))
 
 
 def _largest(config: Config, group_size: int) -> int:

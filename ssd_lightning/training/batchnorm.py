@@ -1,34 +1,38 @@
-"""Two things that BatchNorm needs help with."""
+"""A repair of Lightning's SyncBatchNorm conversion, and a fallback for batches of one image."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from pytorch_lightning.plugins import LayerSync
-from timm.layers import convert_sync_batchnorm
+from timm.layers import BatchNormAct2d, SyncBatchNormAct
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+
+def restore_fused_activations(model: nn.Module) -> None:
+    """Makes timm's BatchNorm layers run their activations again, after Lightning has converted them.
+
+    `sync_batchnorm=True` replaces each layer with a plain one before a fit, and again after it. The new layer keeps
+    the old one's `drop` and `act` as children, but would never call them.
+    """
+    for layer in model.modules():
+        was_fused = isinstance(layer, _BatchNorm) and hasattr(layer, "drop") and hasattr(layer, "act")
+        if was_fused and not isinstance(layer, BatchNormAct2d | SyncBatchNormAct):
+            layer.__class__ = SyncBatchNormAct if isinstance(layer, nn.SyncBatchNorm) else BatchNormAct2d
 
 
 @contextmanager
 def tolerating_single_values(model: nn.Module) -> Iterator[None]:
-    """Inside, a layer that gets one value per channel, from one image on a 1x1 map, uses its running statistics."""
+    """Lets a BatchNorm layer use its running statistics when it gets one value per channel.
 
-    def decide(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    That happens to a batch of one image on a 1x1 feature map, which torch refuses in training mode.
+    """
+
+    def choose_mode(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         layer.training = inputs[0].numel() > inputs[0].shape[1]
 
     with ExitStack() as undo:
         for layer in model.modules():
             if isinstance(layer, nn.BatchNorm2d) and layer.training:
-                undo.enter_context(layer.register_forward_pre_hook(decide))
+                undo.enter_context(layer.register_forward_pre_hook(choose_mode))
                 undo.callback(layer.train)
         yield
-
-
-class SyncBatchNorm(LayerSync):
-    """Lightning's conversion would drop the activations that timm keeps inside its BatchNorm layers."""
-
-    def apply(self, model: nn.Module) -> nn.Module:
-        converted = convert_sync_batchnorm(model)
-        return converted.train(model.training)
-
-    def revert(self, model: nn.Module) -> nn.Module:
-        return model  # in eval mode the layers work as they are

@@ -1,7 +1,5 @@
-"""Which parts of a config make the data module, the LightningModule and the Trainer."""
+"""Builds the data module, the LightningModule and the Trainer from a config."""
 
-import logging
-import warnings
 from collections.abc import Sequence
 from dataclasses import fields
 from functools import lru_cache
@@ -9,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
+from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.plugins.environments import ClusterEnvironment, LightningEnvironment
 from pytorch_lightning.strategies import DDPStrategy
-from pytorch_lightning.utilities import disable_possible_user_warnings
 
-from ssd_lightning.config import Config, build, ranks
+from ssd_lightning.config import Config, build, ranks, without
 from ssd_lightning.data import DetectionDataModule
 from ssd_lightning.errors import UserError
 from ssd_lightning.gpus import tolerate_broken_driver
@@ -22,24 +21,21 @@ from ssd_lightning.inference.lineage import seen_images
 from ssd_lightning.model import Backbone
 from ssd_lightning.randomness import seeded
 from ssd_lightning.training import Recipe, SSDModule
+from ssd_lightning.training.callbacks.signals import KeepSignalHandler
 from ssd_lightning.training.fine_tuning import backbone_from, load_head
 
 # Run folders, their loggers and the live display do these jobs, for each member of a group.
-_REPLACED = {
-    "logger": False,
-    "enable_checkpointing": False,
-    "enable_progress_bar": False,
-    "enable_model_summary": False,
-}
+_DEFAULTS = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
 def build_data(config: Config) -> DetectionDataModule:
-    start, augment = starting_checkpoint(config), build(config["augment"], "augment")
-    return build(config["data"], "data", augment=augment, shuffle_seed=config["seed"], **seen_images(start))
+    augment = build(config["augment"], "augment")
+    seen = seen_images(starting_checkpoint(config))
+    return build(config["data"], "data", augment=augment, shuffle_seed=config["seed"], **seen)
 
 
 def build_backbone(config: Config) -> tuple[Backbone, list[str]]:
-    """And, if it starts from a checkpoint, what of it starts anew."""
+    """Returns the backbone, and the names of its parts that the starting checkpoint has no weights for."""
     with seeded(config["seed"]):
         if start := starting_checkpoint(config):
             return backbone_from(start, config)
@@ -47,13 +43,13 @@ def build_backbone(config: Config) -> tuple[Backbone, list[str]]:
 
 
 def starting_checkpoint(config: Config) -> Checkpoint | None:
-    """The checkpoint that a training starts from."""
+    """Returns the checkpoint that a training starts from, if it has one."""
     path = config["checkpoint"]
-    return _loaded(path, config["trust"] is True, Path(path).stat().st_ctime_ns) if path else None
+    return _load_checkpoint(path, config["trust"] is True, Path(path).stat().st_ctime_ns) if path else None
 
 
 @lru_cache(maxsize=1)
-def _loaded(path: str, trust: bool, changed: int) -> Checkpoint:
+def _load_checkpoint(path: str, trust: bool, changed_at: int) -> Checkpoint:
     return Checkpoint.load(Path(path), trust)
 
 
@@ -62,17 +58,25 @@ def build_recipe(config: Config) -> Recipe:
 
 
 def build_module(configs: Sequence[Config], data: DetectionDataModule) -> SSDModule:
-    """With a member for each config. They agree on all but the recipe."""
+    """Returns a module with one member for each config. The configs may differ only in their recipes."""
     shared = configs[0]
-    recipes, schedule = [build_recipe(config) for config in configs], build(shared["schedule"], "schedule")
-    built = SSDModule(
-        build_backbone(shared)[0], data.classes, recipes, schedule, data.catalog.scoring, seed=shared["seed"]
+    recipes = [build_recipe(config) for config in configs]
+    schedule = build(shared["schedule"], "schedule")
+    backbone, _ = build_backbone(shared)
+    module = SSDModule(
+        backbone,
+        data.classes,
+        recipes,
+        schedule,
+        data.catalog.scoring,
+        seed=shared["seed"],
+        cuda_graphs=shared.get("cuda_graphs", True),
     )
     if checkpoint := starting_checkpoint(shared):
-        for config, member in zip(configs, built.members, strict=True):
+        for config, member in zip(configs, module.members, strict=True):
             load_head(checkpoint, config, member.head, data.classes)
-        built.restart_averages()
-    return built
+        module.restart_averages()
+    return module
 
 
 def build_trainer(
@@ -80,35 +84,53 @@ def build_trainer(
     callbacks: Sequence[pl.Callback] = (),
     plugins: Sequence[Any] = (),
     cluster: ClusterEnvironment | None = None,
-    **given: Any,
+    **arguments: Any,
 ) -> pl.Trainer:
-    """Its ranks, if it has several, are already running: `cluster` or the environment says which this one is."""
-    _hush()
-    settings = config["trainer"]
-    if settings.get("accelerator") == "cpu":
+    """Returns the Trainer of `config["trainer"]`, with these callbacks, plugins and arguments added.
+
+    It starts no processes. With several ranks, `cluster` or the environment says which one this process is.
+    What the user's callbacks and profiler write goes below `default_root_dir`.
+    """
+    options = config["trainer"]
+    if options.get("accelerator") == "cpu":
         tolerate_broken_driver()
-    if ranks(config) > 1 and settings.get("strategy", "auto") in ("auto", "ddp"):
+    if ranks(config) > 1 and options.get("strategy", "auto") in ("auto", "ddp"):
         # The grids may leave the last stages of a trainable backbone unused.
-        given["strategy"] = DDPStrategy(find_unused_parameters=not config["backbone"].get("frozen"))
-    plugins = [*plugins, cluster or LightningEnvironment()]
-    for name, ours in (("callbacks", callbacks), ("plugins", plugins)):
-        theirs = build(settings.get(name) or [], f"trainer.{name}")
-        given[name] = [*ours, *(theirs if isinstance(theirs, list) else [theirs])]
-    for callback in given["callbacks"]:
+        arguments["strategy"] = DDPStrategy(find_unused_parameters=not config["backbone"].get("frozen"))
+    folder = arguments.get("default_root_dir", ".")
+    user_callbacks = _user_callbacks(options, folder)
+    savers = [callback for callback in callbacks if isinstance(callback, pl.callbacks.Checkpoint)]
+    others = [callback for callback in callbacks if callback not in savers]
+    arguments["callbacks"] = [KeepSignalHandler(), *others, *user_callbacks, *savers]
+    arguments["plugins"] = [*plugins, cluster or LightningEnvironment(), *_build_list(options, "plugins")]
+    arguments["enable_checkpointing"] = any(
+        isinstance(each, pl.callbacks.Checkpoint) for each in arguments["callbacks"]
+    )
+    if user_callbacks and "logger" not in options:
+        arguments["logger"] = CSVLogger(folder)
+    trainer = build(without(_DEFAULTS | options, *arguments), "trainer", **arguments)
+    if options.get("profiler") and not trainer.profiler.filename:  # its report would go to a log that is not shown
+        trainer.profiler.dirpath = trainer.profiler.dirpath or folder
+        trainer.profiler.filename = "profile"
+    return trainer
+
+
+def _user_callbacks(options: Config, folder: str | Path) -> list[pl.Callback]:
+    callbacks = _build_list(options, "callbacks")
+    if options.get("enable_checkpointing") and not any(isinstance(each, ModelCheckpoint) for each in callbacks):
+        callbacks.append(ModelCheckpoint())
+    for callback in callbacks:
         if not isinstance(callback, pl.Callback):
             raise UserError(
                 f"trainer.callbacks has {callback!r}, which is no Callback: write {{_target_: MODULE.CLASS}}."
             )
-    own = {name: value for name, value in settings.items() if name not in given}
-    built = build(_REPLACED | own, "trainer", **given)
-    # Signals belong to the command or the cluster's job. Lightning's handler would broadcast in the middle of a step.
-    built._signal_connector.register_signal_handlers = lambda: None
-    return built
+        if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
+            # Lightning would choose a new folder at each resume, and forget the best checkpoints so far.
+            callback.dirpath = str(Path(folder, "checkpoints").resolve())
+    return callbacks
 
 
-def _hush() -> None:
-    """Lightning's tips and warnings are about choices that the user of a config did not make."""
-    for name in ("pytorch_lightning", "lightning_fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    disable_possible_user_warnings()
-    warnings.filterwarnings("ignore", module="pytorch_lightning")
+def _build_list(options: Config, name: str) -> list[Any]:
+    """Returns the objects of a Trainer argument that takes one or a list."""
+    built = build(options.get(name) or [], f"trainer.{name}")
+    return built if isinstance(built, list) else [built]

@@ -1,4 +1,4 @@
-"""Recording a function's CUDA kernels once, and replaying them with one launch.
+"""Records a function's CUDA kernels once, and replays them with one launch.
 
 A head's step is hundreds of small kernels. Launching them from Python takes far longer than the GPU needs to run them.
 """
@@ -14,6 +14,9 @@ from typing import Any, TypeVar
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
+
+from ssd_lightning.errors import UserError, describe
+from ssd_lightning.hardware import is_out_of_memory
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -38,6 +41,7 @@ class CudaGraphs:
         self._recordings: dict[Hashable, _Recording] = {}
         self._pool = torch.cuda.graph_pool_handle()
         self._waits: dict[Hashable, bool] = {}
+        self.is_recording = False
 
     def __len__(self) -> int:
         return len(self._recordings)
@@ -85,27 +89,42 @@ class CudaGraphs:
                 main.wait_stream(stream)
 
     def _record(self, function: Callable[[T], Any], inputs: T, generators: Sequence[torch.Generator]) -> _Recording:
-        graph, inputs = torch.cuda.CUDAGraph(), apply_to_collection(inputs, Tensor, torch.clone)
+        graph = torch.cuda.CUDAGraph()
+        inputs = apply_to_collection(inputs, Tensor, torch.clone)
         if torch.__version__ < "2.14":  # later versions find them on their own
             for generator in generators:
                 graph.register_generator_state(generator)
         collecting = gc.isenabled()
         gc.disable()  # freeing another graph in the middle of a recording would spoil it
+        self.is_recording = True
         try:
             # "thread_local", because a loader's thread pins memory meanwhile.
             with torch.cuda.graph(graph, self._pool, self._recording_stream, capture_error_mode="thread_local"):
                 outputs = function(inputs)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise _capture_error(error) from error
         finally:
+            self.is_recording = False
             if collecting:
                 gc.enable()
         return _Recording(graph, tensors_in(inputs), outputs)
 
     def _make_room(self) -> None:
-        """A function that runs as it is cannot use the graphs' memory, and may need as much. They are recorded anew."""
+        """Drops the graphs if memory is short, since an unrecorded call cannot use theirs. They are recorded again."""
         free, _ = torch.cuda.mem_get_info(self._device)
         if self._recordings and free < torch.cuda.memory_reserved(self._device):
             self._recordings.clear()
             self._pool = torch.cuda.graph_pool_handle()
+
+
+def _capture_error(cause: Exception) -> UserError:
+    """Returns the error for a step that runs operation by operation, but fails while it is being recorded."""
+    return UserError(
+        f"A step could not be captured as a CUDA graph ({describe(cause)}): "
+        "add cuda_graphs=false, which is slower and gives the same results."
+    )
 
 
 def tensors_in(structure: Any) -> list[Tensor]:
@@ -119,8 +138,9 @@ def tensors_in(structure: Any) -> list[Tensor]:
 
 @contextmanager
 def _recordable_modes() -> Iterator[None]:
-    """A graph's tensors outlive inference mode, and it must cast the weights itself and not find autocast's copies."""
-    gradients, cached = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
+    """Turns off inference mode, which a graph's tensors outlive, and autocast's cache: a graph casts for itself."""
+    gradients = torch.is_grad_enabled()
+    cached = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
         with torch.inference_mode(False), torch.set_grad_enabled(gradients):
@@ -131,8 +151,9 @@ def _recordable_modes() -> Iterator[None]:
 
 @contextmanager
 def _noticing_waits() -> Iterator[list[str]]:
-    """Gives a list that ends up with an entry for each time that the host waited for the device."""
-    waits, before = list[str](), torch.cuda.get_sync_debug_mode()
+    """Yields a list that, on exit, names each line at which the host waited for the device."""
+    waits: list[str] = []
+    before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")

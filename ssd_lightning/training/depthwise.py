@@ -1,4 +1,4 @@
-"""Quick gradients for depthwise convolutions in bfloat16 on a CPU.
+"""Speeds up the gradients of depthwise convolutions in bfloat16 on a CPU.
 
 torch has no vectorised kernel there for the input's gradient under a stride, or for the gradient of a filter wider
 than three. Those take two thirds of a MobileNet's step, so each is rewritten as a convolution that has one.
@@ -14,8 +14,8 @@ from torch.nn.grad import conv2d_weight
 Pair = tuple[int, int]
 
 
-def quicken_depthwise(module: nn.Module) -> None:
-    """The layers keep their weights and their outputs."""
+def speed_up_depthwise(module: nn.Module) -> None:
+    """Gives the module's depthwise convolutions the faster backward pass. Their weights and outputs stay."""
     for layer in module.modules():
         if type(layer) is nn.Conv2d and 1 < layer.groups == layer.in_channels == layer.out_channels:
             plain = layer.dilation == (1, 1) and layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
@@ -36,23 +36,25 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair) -> Tensor:
         ctx.save_for_backward(input, weight)
-        ctx.stride, ctx.padding = stride, padding
+        ctx.stride = stride
+        ctx.padding = padding
         return F.conv2d(input, weight, bias, stride, padding, groups=len(weight))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (input, weight), (for_input, _, for_bias, *_) = ctx.saved_tensors, ctx.needs_input_grad
+        input, weight = ctx.saved_tensors
+        for_input, _, for_bias, *_ = ctx.needs_input_grad
         return (
-            _of_input(gradient, input, weight, ctx.stride, ctx.padding) if for_input else None,
-            _of_weight(gradient, input, weight, ctx.stride, ctx.padding),
+            _input_gradient(gradient, input, weight, ctx.stride, ctx.padding) if for_input else None,
+            _weight_gradient(gradient, input, weight, ctx.stride, ctx.padding),
             gradient.sum(dim=(0, 2, 3)) if for_bias else None,
             None,
             None,
         )
 
 
-def _of_input(gradient: Tensor, input: Tensor, weight: Tensor, stride: Pair, padding: Pair) -> Tensor:
-    """A strided convolution is one with no stride, most of whose outputs go unused."""
+def _input_gradient(gradient: Tensor, input: Tensor, weight: Tensor, stride: Pair, padding: Pair) -> Tensor:
+    """Returns the input's gradient, treating a stride as a convolution most of whose outputs go unused."""
     if max(stride) > 1:
         rows, columns = (input.shape[2 + axis] + 2 * padding[axis] - weight.shape[2 + axis] + 1 for axis in (0, 1))
         spread = input.new_zeros(len(input), rows, columns, len(weight)).permute(0, 3, 1, 2)
@@ -63,9 +65,10 @@ def _of_input(gradient: Tensor, input: Tensor, weight: Tensor, stride: Pair, pad
     )[0]
 
 
-def _of_weight(gradient: Tensor, input: Tensor, weight: Tensor, stride: Pair, padding: Pair) -> Tensor:
-    """Each channel of each image, convolved with its own gradient, gives that image's share."""
-    (images, channels, *cells), (height, width) = input.shape, weight.shape[2:]
+def _weight_gradient(gradient: Tensor, input: Tensor, weight: Tensor, stride: Pair, padding: Pair) -> Tensor:
+    """Returns the filter's gradient. Convolving each image's channels with their own gradients gives its share."""
+    images, channels, *cells = input.shape
+    height, width = weight.shape[2:]
     if max(height, width) <= 3:
         return conv2d_weight(input, weight.shape, gradient, stride, padding, groups=channels)
     side_by_side = input.permute(2, 3, 0, 1).reshape(1, *cells, -1).permute(0, 3, 1, 2)

@@ -1,4 +1,4 @@
-"""An exponential moving average of weights."""
+"""An exponential moving average (EMA) of weights."""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,20 +7,29 @@ from torch import Tensor, nn
 
 
 class EMA(nn.Module):
-    """Averages the tensors that each call is given, which must be the same ones. The averages are its buffers."""
+    """Holds the averages of some weights as its buffers. Every method must be given those same weights.
+
+    Attributes:
+        is_applied: The weights and their averages have changed places, so the model computes with the averages.
+    """
 
     def __init__(self, weights: Sequence[Tensor], decay: float) -> None:
         super().__init__()
         self.decay = decay
+        self.is_applied = False
         for number, weight in enumerate(weights):
             self.register_buffer(str(number), weight.detach().clone())
 
     @torch.no_grad()
-    def swap(self, weights: Sequence[Tensor]) -> None:
+    def set_applied(self, weights: Sequence[Tensor], applied: bool) -> None:
+        """Puts the averages into the weights, or puts the trained values back."""
+        if applied == self.is_applied:
+            return
         for average, weight in zip(self.buffers(), weights, strict=True):
             held = weight.clone()
             weight.copy_(average)
             average.copy_(held)
+        self.is_applied = applied
 
 
 @torch.no_grad()
@@ -29,7 +38,8 @@ def update_averages(averaged: Iterable[tuple[EMA, list[Tensor]]], step: int) -> 
     by_decay: dict[float, tuple[list[Tensor], list[Tensor]]] = {}
     for ema, weights in averaged:
         # A short memory at first, so that the initial weights are soon forgotten.
-        all_averages, all_weights = by_decay.setdefault(min(ema.decay, step / (step + 9)), ([], []))
+        decay = min(ema.decay, step / (step + 9))
+        all_averages, all_weights = by_decay.setdefault(decay, ([], []))
         all_averages += ema.buffers()
         all_weights += weights
     for decay, (averages, weights) in by_decay.items():

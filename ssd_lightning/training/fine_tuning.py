@@ -1,4 +1,4 @@
-"""Starting a training from a checkpoint, whose classes, anchors or head may differ."""
+"""Starts a training from a checkpoint, whose classes, anchors or head may differ from the training's."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,22 +6,32 @@ import torch
 from torch import Tensor, nn
 
 from ssd_lightning.config import Config, build, without
+from ssd_lightning.data import DetectionDataModule
 from ssd_lightning.errors import listing
 from ssd_lightning.inference.checkpoint import Checkpoint
 from ssd_lightning.model import Anchors, Backbone, MultiScaleHead
 from ssd_lightning.settings import pair
 
 
-def is_same_detector(checkpoint: Checkpoint, config: Config, classes: Sequence[str]) -> bool:
-    """Returns whether a training with this config and these classes starts with the checkpoint's own predictions."""
+def continues_training(checkpoint: Checkpoint, config: Config, data: DetectionDataModule) -> bool:
+    """Returns whether the checkpoint itself competes for the best epoch of a training that starts from it.
 
-    def detector(config: Config) -> list[object]:
-        backbone = without(config["backbone"], "frozen")
-        head = without(config["head"], "dropout", "input_dropout")
-        background = build(config["loss"], "loss").background
-        return [backbone, head, config["anchors"], config["coder"], background, pair(config["data"]["size"])]
+    It does if it is the same detector, trains on its own data again, and has seen no validation image.
+    """
+    return (
+        set(data.classes) == set(checkpoint.categories)
+        and _architecture(config) == _architecture(checkpoint.config)
+        and data.catalog.count_trained_on("train") > 0
+        and data.catalog.count_trained_on("val") == 0
+    )
 
-    return set(classes) == set(checkpoint.categories) and detector(config) == detector(checkpoint.config)
+
+def _architecture(config: Config) -> list[object]:
+    """Returns the parts of a config that decide what some weights predict."""
+    backbone = without(config["backbone"], "frozen")
+    head = without(config["head"], "dropout", "input_dropout")
+    background = build(config["loss"], "loss").background
+    return [backbone, head, config["anchors"], config["coder"], background, pair(config["data"]["size"])]
 
 
 def backbone_from(checkpoint: Checkpoint, config: Config) -> tuple[Backbone, list[str]]:
@@ -35,7 +45,7 @@ def backbone_from(checkpoint: Checkpoint, config: Config) -> tuple[Backbone, lis
         backbone = build(new, "backbone", size=config["data"]["size"])
         if any(new.get(key) != old.get(key) for key in ("_target_", "name")):
             return backbone, ["the backbone"]
-        if isinstance(checkpoint.backbone, str):  # the hub's weights, which a pretrained one has already
+        if isinstance(checkpoint.backbone, str):  # the hub's weights, which a pretrained backbone has already
             return backbone, [] if backbone.pretrained else ["the backbone"]
         missed = _load_layers(backbone, checkpoint.backbone)
     backbone.from_hub &= isinstance(checkpoint.backbone, str)

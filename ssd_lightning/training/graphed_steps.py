@@ -1,7 +1,8 @@
-"""A group's steps on a CUDA device: the same operations, replayed as one graph in which the members run at once."""
+"""Runs a group's steps on a CUDA device as one replayed graph, in which the members run side by side."""
 
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import pytorch_lightning as pl
@@ -11,37 +12,40 @@ from torch import Tensor, nn
 from ssd_lightning.randomness import drawing_from, seed_from
 from ssd_lightning.structures import Batch
 from ssd_lightning.training.cuda_graphs import CudaGraphs
-from ssd_lightning.training.member import Evaluated
-from ssd_lightning.training.steps import EagerSteps, Features, Network, StepSeed, as_matchers_see
+from ssd_lightning.training.member import BatchResult
+from ssd_lightning.training.steps import BackboneFeatures, EagerSteps, Network, StepSeed, targets_for_matching
+from ssd_lightning.training.totals import StepTotals, add_steps
 
 _CAPTURABLE_PACKAGES = ("ssd_lightning", "torch", "torchvision", "timm")
 
 
 class GraphedSteps(EagerSteps):
-    """A replay runs no Python, so a member with a user's own class or hook goes on operation by operation.
+    """Replays each step as a CUDA graph, with the same results as `EagerSteps`.
 
+    A replay runs no Python, so a member with a user's own class or hook still runs operation by operation.
     A class whose calls depend on their tensors alone says so with `capturable = True`.
     """
 
-    def __init__(self, networks: Sequence[Network], shared: Features | None, trainer: pl.Trainer) -> None:
+    def __init__(self, networks: Sequence[Network], shared: BackboneFeatures | None, trainer: pl.Trainer) -> None:
         super().__init__(networks, shared)
         device = trainer.strategy.root_device
-        self.graphs, self._trainer = CudaGraphs(device), weakref.proxy(trainer)
+        self.graphs = CudaGraphs(device)
+        self._trainer = weakref.proxy(trainer)
         self._generators = {network: torch.Generator(device) for network in networks}
         self._layers: dict[nn.Module, _Layers] = {shared: _Layers(shared)} if shared else {}
         for network in networks:
             recipe = network.member.recipe
             self._layers[network] = _Layers(network, [recipe.head, recipe.matcher, recipe.coder, recipe.loss])
 
-    def with_shared_maps(self, batch: Batch) -> Batch:
+    def with_shared_features(self, batch: Batch) -> Batch:
         shared = self.shared
         if shared is None or not self._layers[shared].capturable():
-            return super().with_shared_maps(batch)
+            return super().with_shared_features(batch)
         targets = batch.targets
         key = "maps", len(targets), batch.images is None, batch.views is None, self._layers[shared].state()
         inputs = batch.images, batch.maps, batch.views
         maps = self.graphs.run(key, lambda given: shared(Batch(given[0], targets, *given[1:])), inputs)
-        return Batch(None, targets, {place: map_.clone() for place, map_ in maps.items()})
+        return Batch(None, targets, {tap: map_.clone() for tap, map_ in maps.items()})
 
     def train(self, networks: Sequence[Network], batch: Batch, seed: StepSeed) -> list[Tensor]:
         replayed = [network for network in networks if self._layers[network].capturable()]
@@ -49,7 +53,8 @@ class GraphedSteps(EagerSteps):
         losses = super().train(others, batch, seed) if others else []
         if not replayed:
             return losses
-        generators, number = [self._generators[network] for network in replayed], seed_from(*seed, 1)
+        generators = [self._generators[network] for network in replayed]
+        number = seed_from(*seed, 1)
         for generator in generators:
             generator.manual_seed(number)
         loss, totals, gradients = self.graphs.run(
@@ -59,7 +64,7 @@ class GraphedSteps(EagerSteps):
             generators,
         )
         if totals:
-            torch._foreach_add_([network.member.totals for network in totals], list(totals.values()))
+            add_steps((network.member.totals, step) for network, step in totals.items())
             if self._trainer.world_size > 1 or self._trainer.accumulate_grad_batches > 1:
                 losses.append(_KnownGradients.apply(loss, list(gradients.values()), *gradients))
             else:
@@ -71,29 +76,35 @@ class GraphedSteps(EagerSteps):
             network
             for network in networks
             if self._layers[network].capturable()
-            and all(_is_capturable(nms) and nms.is_standard for nms in network.member.settings)
+            and all(_is_capturable(nms) and nms.is_standard for nms in network.member.nms_configs)
         ]
         if others := [network for network in networks if network not in replayed]:
             super().evaluate(others, batch)
         if not replayed:
             return
-        states = ((self._layers[network].state(), *network.member.settings) for network in replayed)
+        states = ((self._layers[network].state(), *network.member.nms_configs) for network in replayed)
         results = self.graphs.run(
             ("evaluate", len(batch.targets), *states),
             lambda padded: self._losses_and_detections(replayed, padded),
             batch._replace(targets=batch.targets.with_ignored_as_padding().padded()),
         )
-        for network, evaluated in results.items():
-            network.member.add_to_evaluation(evaluated.copied())
+        for network, result in results.items():
+            network.member.add_to_evaluation(result.clone())
+
+    def _isolating(self, network: Network) -> AbstractContextManager[None]:
+        """Isolates a member's errors, except during a recording, where one spoils the whole graph."""
+        return nullcontext() if self.graphs.is_recording else self.isolating(network)
 
     def _forward_and_backward(
         self, networks: Sequence[Network], batch: Batch
-    ) -> tuple[Tensor, dict[Network, Tensor], dict[Tensor, Tensor]]:
+    ) -> tuple[Tensor, dict[Network, StepTotals], dict[Tensor, Tensor]]:
         """Returns the sum of the losses, each member's totals, and the gradient of each weight that has one."""
-        batch = batch._replace(targets=as_matchers_see(batch.targets))
-        losses, totals, gradients = [batch.targets.boxes.new_zeros(())], {}, dict[Tensor, Tensor]()
+        batch = batch._replace(targets=targets_for_matching(batch.targets))
+        losses = [batch.targets.boxes.new_zeros(())]
+        totals: dict[Network, StepTotals] = {}
+        gradients: dict[Tensor, Tensor] = {}
         for network in self.graphs.side_by_side(networks):
-            with self.isolating(network), drawing_from(self._generators[network]):
+            with self._isolating(network), drawing_from(self._generators[network]):
                 # Autograd ties a weight to the stream on which it was first used, so a graph needs stand-ins.
                 weights = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
                 stand_ins = {name: weight.detach().requires_grad_() for name, weight in weights.items()}
@@ -108,16 +119,17 @@ class GraphedSteps(EagerSteps):
                 totals[network] = step_totals
         return torch.stack(losses).sum(), totals, gradients
 
-    def _losses_and_detections(self, networks: Sequence[Network], batch: Batch) -> dict[Network, Evaluated]:
-        results, learnable = {}, as_matchers_see(batch.targets)
+    def _losses_and_detections(self, networks: Sequence[Network], batch: Batch) -> dict[Network, BatchResult]:
+        targets = targets_for_matching(batch.targets)
+        results = {}
         for network in self.graphs.side_by_side(networks):
-            with self.isolating(network):
-                results[network] = network.member.evaluate(network.maps(batch), learnable, padded=True)
+            with self._isolating(network):
+                results[network] = network.member.evaluate(network.feature_maps(batch), targets, padded=True)
         return results
 
 
 class _KnownGradients(torch.autograd.Function):
-    """A loss whose gradients are computed already. DDP and gradient accumulation take it as they do any other."""
+    """Wraps a loss whose gradients are computed already, so that DDP and accumulation treat it as any other."""
 
     @staticmethod
     def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *weights: Tensor) -> Tensor:
@@ -149,10 +161,11 @@ def _handing_over(loss: Tensor, gradients: dict[Tensor, Tensor]) -> Tensor:
 
 
 class _Layers:
-    """A module's layers and weights, with the components that its step calls."""
+    """Tells whether a module and the components that its step calls can be captured, and in which state."""
 
     def __init__(self, module: nn.Module, components: Iterable[object] = ()) -> None:
-        self._layers, self._weights = list(module.modules()), list(module.parameters())
+        self._layers = list(module.modules())
+        self._weights = list(module.parameters())
         self._known = all(map(_is_capturable, [*self._layers, *components]))
 
     def capturable(self) -> bool:
@@ -160,7 +173,7 @@ class _Layers:
         return self._known and not any(hooked) and not any(weight._backward_hooks for weight in self._weights)
 
     def state(self) -> Hashable:
-        """What a callback may change between steps that would make a recording stale."""
+        """Returns what a callback may change between steps, which would make a captured graph stale."""
         modes = tuple([layer.training for layer in self._layers])
         return modes, tuple([(weight.data_ptr(), weight.requires_grad) for weight in self._weights])
 

@@ -1,4 +1,4 @@
-"""How long a detector takes for one image, in torch, at its run's precision and on its device."""
+"""Measures how long a detector takes for one image, in torch, at its run's precision and on its device."""
 
 import os
 import time
@@ -16,14 +16,15 @@ from ssd_lightning.hardware import best_memory_format
 from ssd_lightning.model import NMS, Backbone
 from ssd_lightning.training import Member
 
-_TRIES, _PATIENCE = 5, 0.25  # seconds
+_MOST_TRIES = 5
+_TIME_BUDGET = 0.25  # seconds, after which a measurement makes no further try
 _CHECK_INTERVAL = 0.02  # seconds between two looks at a lock
 _LONGEST_WAIT = 10  # seconds, for a group that is between batches for long, such as one that fills the feature cache
 
 
 @contextmanager
-def device_to_itself() -> Iterator[None]:
-    """Inside, the other groups on this GPU have paused. A sweep's executor names the files that they lock.
+def exclusive_device() -> Iterator[None]:
+    """Pauses the other groups on this GPU for a while. A sweep's executor names the files that they lock.
 
     This takes the lock `request`. Each other group then finishes its queued work and gives up its share of `busy`.
     """
@@ -42,7 +43,8 @@ class WaitForTiming(pl.Callback):
     """Pauses between two batches while another group on the same GPU measures its latency."""
 
     def __init__(self) -> None:
-        self._path, self._next_check = os.environ.get("SSD_TIMING_LOCK"), 0.0
+        self._path = os.environ.get("SSD_TIMING_LOCK")
+        self._next_check = 0.0
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if self._path:
@@ -86,14 +88,15 @@ def _synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
-class Stopwatch:
+class LatencyTimer:
     """Times detectors on a data set's first image.
 
     Members that read the same stages of one backbone share its time, so that noise does not blur their differences.
     """
 
     def __init__(self, trainer: pl.Trainer, dataset: EvaluationSet) -> None:
-        self._context, self._device = trainer.precision_plugin.forward_context, trainer.strategy.root_device
+        self._context = trainer.precision_plugin.forward_context
+        self._device = trainer.strategy.root_device
         image = torch.from_numpy(resize(dataset.image(0), dataset.size))[None].permute(0, 3, 1, 2)
         memory_format = best_memory_format(self._device.type, str(trainer.precision))
         self._image = image.to(self._device).contiguous(memory_format=memory_format)
@@ -103,15 +106,16 @@ class Stopwatch:
         """Returns the time of the backbone's stages that the member reads, and that of its head with NMS."""
         taps = member.head.pyramid.taps
         if (stages := (backbone, max(taps))) not in self._backbone_seconds:
-            self._backbone_seconds[stages] = self._least(lambda: backbone(self._image, taps))
+            self._backbone_seconds[stages] = self._fastest(lambda: backbone(self._image, taps))
         with torch.no_grad(), self._context():
-            maps = backbone(self._image, taps)
-        head_seconds = self._least(lambda: nms.detect(member.head(maps)))
+            feature_maps = backbone(self._image, taps)
+        head_seconds = self._fastest(lambda: nms.detect(member.head(feature_maps)))
         return round(1000 * self._backbone_seconds[stages], 2), round(1000 * head_seconds, 2)
 
-    def _least(self, work: Callable[[], object]) -> float:
+    def _fastest(self, work: Callable[[], object]) -> float:
+        """Returns the shortest time, in seconds, of a few calls."""
         times: list[float] = []
-        while len(times) < 2 or (len(times) < _TRIES and sum(times) < _PATIENCE):
+        while len(times) < 2 or (len(times) < _MOST_TRIES and sum(times) < _TIME_BUDGET):
             start = time.perf_counter()
             with torch.no_grad(), self._context():
                 work()

@@ -1,4 +1,4 @@
-"""The metric that chooses a training's best epoch and ranks the variants."""
+"""Checks the monitor: the metric that chooses a training's best epoch and ranks the variants."""
 
 from ssd_lightning.data.records import Records
 from ssd_lightning.errors import UserError, suggest

@@ -24,10 +24,11 @@ class Optimizer(ABC):
     backbone_rate: Positive = 1.0
 
     @abstractmethod
-    def build(self, groups: Groups, fused: bool) -> torch.optim.Optimizer: ...
+    def build(self, groups: Groups, fused: bool) -> torch.optim.Optimizer:
+        """Returns torch's optimizer for these parameter groups. `fused` says whether it may use fused kernels."""
 
     def groups(self, part: nn.Module, pretrained: bool = False) -> Groups:
-        """The parameter groups of a head or a backbone. Biases and normalisation scales do not decay."""
+        """Returns the parameter groups of a head or a backbone. Biases and normalisation scales do not decay."""
         parameters = [parameter for parameter in part.parameters() if parameter.requires_grad]
         lr = self.lr * (self.backbone_rate if pretrained else 1)
         return [

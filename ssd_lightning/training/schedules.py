@@ -10,24 +10,25 @@ from ssd_lightning.settings import BelowOne, Fraction, component
 @runtime_checkable
 class Schedule(Protocol):
     def __call__(self, step: int, steps: int) -> float:
-        """The factor on the learning rate at this step of so many, counted from 0."""
+        """Returns the factor on the learning rate at `step`, counted from 0, in a training of `steps` steps."""
 
 
 @component
 class Cosine:
-    """A linear warm-up, then half a cosine down to `floor`."""
+    """Warms up linearly, and then follows half a cosine down to `floor`."""
 
     warmup: BelowOne = 0.05
     floor: Fraction = 0.0
 
     def __call__(self, step: int, steps: int) -> float:
-        fallen = max(0.0, step / steps - self.warmup) / (1 - self.warmup)
-        return _warm(step, self.warmup * steps) * (self.floor + (1 - self.floor) * (1 + math.cos(math.pi * fallen)) / 2)
+        progress = max(0.0, step / steps - self.warmup) / (1 - self.warmup)
+        decay = self.floor + (1 - self.floor) * (1 + math.cos(math.pi * progress)) / 2
+        return _warmup_factor(step, self.warmup * steps) * decay
 
 
 @component
 class Steps:
-    """A linear warm-up, then `factor` once more at each of the `milestones`."""
+    """Warms up linearly, and then multiplies the rate by `factor` at each of the `milestones`."""
 
     warmup: BelowOne = 0.005
     milestones: Sequence[Fraction] = (0.666667, 0.833333)
@@ -35,12 +36,12 @@ class Steps:
 
     def __call__(self, step: int, steps: int) -> float:
         passed = sum(step >= round(milestone * steps) for milestone in self.milestones)
-        return _warm(step, self.warmup * steps) * self.factor**passed
+        return _warmup_factor(step, self.warmup * steps) * self.factor**passed
 
 
 @component
 class OneCycle:
-    """A straight climb from `floor` to the full rate during `warmup`, and a straight fall back."""
+    """Rises linearly from `floor` to the full rate during `warmup`, and falls back linearly."""
 
     warmup: BelowOne = 0.1
     floor: Fraction = 0.05
@@ -51,5 +52,5 @@ class OneCycle:
         return self.floor + (1 - self.floor) * height
 
 
-def _warm(step: int, steps: float) -> float:
+def _warmup_factor(step: int, steps: float) -> float:
     return min(1.0, (step + 1) / max(1.0, steps))

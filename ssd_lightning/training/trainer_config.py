@@ -1,4 +1,4 @@
-"""The Trainer's arguments: values for `auto`, and checks of those that Lightning would fail on or misread later."""
+"""Chooses the Trainer's `auto` arguments, and checks those that Lightning would fail on or misread later."""
 
 import math
 import re
@@ -11,7 +11,9 @@ from ssd_lightning.config import Config, ranks
 from ssd_lightning.errors import UserError
 from ssd_lightning.settings import checked
 
-_FEWEST_EPOCHS, _MOST_EPOCHS, _VALIDATIONS = 8, 130, 12
+_FEWEST_EPOCHS = 8
+_MOST_EPOCHS = 130
+_VALIDATIONS = 12  # about how many a long training has
 
 # Strict, because Lightning gets the values as they were typed.
 _Count = Annotated[int, Field(strict=True, gt=0)]
@@ -41,16 +43,17 @@ def _schema(
     profiler: Annotated[str, Field(strict=True)] | dict[str, Any] | None = None,
     **others: Any,
 ) -> None:
-    """Its signature says what each argument may be."""
+    """Does nothing: its signature says what each argument may be."""
 
 
 def settle_length(trainer: Config, images: int) -> Config:
-    """The `trainer` settings with numbers in place of `auto`.
+    """Returns the `trainer` config with numbers in place of `auto`.
 
     Ten times the images get about three times the steps. A short epoch costs less than scoring it, so not every one
     of many is scored.
     """
-    epochs, every = trainer.get("max_epochs"), trainer.get("check_val_every_n_epoch", 1)
+    epochs = trainer.get("max_epochs")
+    every = trainer.get("check_val_every_n_epoch", 1)
     if epochs == "auto":
         by_steps = trainer.get("max_steps", -1) != -1
         epochs = -1 if by_steps else min(max(round(900 / math.sqrt(images)), _FEWEST_EPOCHS), _MOST_EPOCHS)
@@ -73,8 +76,26 @@ def check_trainer(trainer: Config) -> None:
         raise UserError(f"trainer.strategy={strategy} starts processes, which this command does itself: use ddp.")
 
 
+def check_length(trainer: Config) -> None:
+    """Raises a `UserError` unless the training has a number of epochs or of steps."""
+    trainer = settle_length(trainer, 1)
+    lengths = [trainer.get("max_epochs"), trainer.get("max_steps")]
+    if 0 in lengths or not any(type(length) is int and length > 0 for length in lengths):
+        raise UserError("trainer.max_epochs or trainer.max_steps should be above 0: the schedule needs an end.")
+
+
+def check_ranks(config: Config, batch_size: int) -> None:
+    """Raises a `UserError` if the training cannot be divided among its devices."""
+    trainer = config["trainer"]
+    devices = ranks(config)
+    if trainer.get("sync_batchnorm") and trainer["accelerator"] != "cuda" and devices > 1:
+        raise UserError("trainer.sync_batchnorm needs GPUs: set it to false.")
+    if batch_size % devices:
+        raise UserError(f"data.batch_size={batch_size} is the total over {devices} devices: use a multiple.")
+
+
 def fitted_to_splits(config: Config, batch_size: int, val_images: int, train_images: int | None = None) -> Config:
-    """Returns the `trainer` settings with one batch in place of a fraction of a split that would round down to none."""
+    """Returns the `trainer` config with one batch in place of a fraction of a split that would round down to none."""
     trainer = dict(config["trainer"])
     batches = partial(_batches, config, batch_size)
 

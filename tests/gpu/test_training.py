@@ -42,7 +42,7 @@ def fit(device):
         module = SSDModule(backbone, data.classes, recipes, nms=nms, cuda_graphs=graphs)
         defaults = {"accelerator": device, "devices": 1, "precision": "bf16-mixed", "max_epochs": 3}
         quiet_trainer(**defaults | {"gradient_clip_val": 0.5} | settings).fit(module, data, ckpt_path=resume)
-        assert not any(member.stop for member in module.members)
+        assert module.active == module.members
         return module
 
     return run

@@ -80,7 +80,7 @@ def test_the_best_epoch_is_chosen_under_the_caps_of_the_data(ssd, monkeypatch):
     used = set()
     monkeypatch.setattr(
         "ssd_lightning.training.callbacks.progress.ProgressFile.on_validation_epoch_start",
-        lambda self, trainer, module: used.update((nms.top, nms.candidates) for nms in module.members[0].settings),
+        lambda self, trainer, module: used.update((nms.top, nms.candidates) for nms in module.members[0].nms_configs),
     )
     ssd("train", *TINY, "data.root=crowded", "out=o")
     saved = Checkpoint.load(Path("o/best.ckpt")).config["nms"]

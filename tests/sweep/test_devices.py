@@ -4,11 +4,8 @@ from pathlib import Path
 
 import pytest
 import pytorch_lightning as pl
-import timm
-import torch
 import yaml
 
-from ssd_lightning.training.batchnorm import SyncBatchNorm
 from tests.helpers import TINY, assert_same_sweeps, metrics, table, weights
 from tests.runs.wandb_files import offline_run
 
@@ -91,14 +88,6 @@ def test_a_training_that_runs_out_of_memory_beside_another_loses_no_finished_epo
     assert Path("epochs-of-seed-1").read_text() == "011"
     ssd(*command, "out=calm")
     assert_same_sweeps("disturbed", "calm")
-
-
-def test_synchronised_batchnorm_keeps_timms_activations():
-    model, images = timm.create_model("mobilenetv2_050").eval(), torch.rand(1, 3, 32, 32)
-    expected = model.forward_features(images)
-    converted = SyncBatchNorm().revert(SyncBatchNorm().apply(model))
-    assert isinstance(converted.bn1, torch.nn.SyncBatchNorm)
-    assert converted.forward_features(images).equal(expected)
 
 
 def test_an_optuna_search_maximises_the_monitor_in_batches_that_share_a_backbone(ssd):

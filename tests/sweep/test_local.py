@@ -12,7 +12,7 @@ import torch
 from ssd_lightning.runs.folder import Group, Run
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.local import LocalExecutor
-from ssd_lightning.training.latency import WaitForTiming, device_to_itself
+from ssd_lightning.training.latency import WaitForTiming, exclusive_device
 from tests.sweep.processes import wait_until
 
 
@@ -165,7 +165,7 @@ def times_or_trains(group, release_device):
     start, callback, module = time.time(), WaitForTiming(), torch.zeros(1)
     if name_of(group) == "a":
         meet(group, 2)
-        with device_to_itself():
+        with exclusive_device():
             start = time.time()
             time.sleep(0.2)
             note(group, start)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from ssd_lightning.training.depthwise import quicken_depthwise
+from ssd_lightning.training.depthwise import speed_up_depthwise
 
 
 @pytest.mark.parametrize("cells", [(1, 1), (2, 3), (10, 10), (19, 12)])
@@ -12,7 +12,7 @@ from ssd_lightning.training.depthwise import quicken_depthwise
 def test_outputs_and_gradients_are_torchs(kernel, stride, bias, cells):
     torch.manual_seed(0)
     plain = nn.Conv2d(24, 24, kernel, stride, kernel // 2, groups=24, bias=bias)
-    quicken_depthwise(quick := copy.deepcopy(plain))
+    speed_up_depthwise(quick := copy.deepcopy(plain))
     maps = torch.randn(3, 24, *cells).contiguous(memory_format=torch.channels_last).requires_grad_()
     with torch.autocast("cpu", torch.bfloat16):
         output = quick(maps)

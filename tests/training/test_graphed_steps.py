@@ -15,6 +15,7 @@ PLAIN_STEPS = SSDModule.steps.func
 
 class NotRecording:
     side_by_side = staticmethod(iter)
+    is_recording = False
 
     def __init__(self, device):
         pass
@@ -57,7 +58,7 @@ def test_they_give_the_weights_and_metrics_of_plain_steps(graphed, frozen, accum
     ours, plain = graphed(RECIPES, frozen, **settings), fit(RECIPES, frozen, **settings)
     assert_same(state(ours), state(plain))
     for one, other in zip(ours.members, plain.members, strict=True):
-        assert one.totals.equal(other.totals)
+        assert one.training_metrics == other.training_metrics != {}
         assert one.figures == other.figures
 
 

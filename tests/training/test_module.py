@@ -24,7 +24,7 @@ from ssd_lightning.training import (
     TaskAlignedMatcher,
 )
 from ssd_lightning.training.clipping import clip_by_norm
-from ssd_lightning.training.steps import as_matchers_see
+from ssd_lightning.training.steps import targets_for_matching
 from tests.helpers import assert_same, quiet_trainer
 
 SMALL = Recipe(Anchors([4, 2, 1], k=3), TutorialHead(8))
@@ -92,7 +92,7 @@ def test_clipping_is_on_in_that_comparison():
 
 def test_a_member_that_diverges_leaves_the_others_as_they_would_be():
     wild, calm = fit([replace(RECIPES[2], optimizer=AdamW(1e30)), SMALL]).members
-    assert (wild.stop.status, calm.stop) == ("diverged", None)
+    assert (wild.stop_reason.status, calm.stop_reason) == ("diverged", None)
     assert_same(state(calm), state(fit(SMALL).members[0]))
 
 
@@ -128,7 +128,7 @@ def test_a_resumed_training_ends_as_an_undisturbed_one(tmp_path, workers, length
 @pytest.mark.parametrize("frozen", [True, False])
 def test_a_last_batch_of_one_image_trains_on_a_1x1_map(frozen):
     module = fit(SMALL, frozen, {"size": 32, "batch_size": 191}, max_epochs=1)
-    assert (module.trainer.global_step, module.members[0].stop) == (2, None)
+    assert (module.trainer.global_step, module.members[0].stop_reason) == (2, None)
     assert all(layer.training for layer in module.members[0].head.modules())
 
 
@@ -216,12 +216,12 @@ def test_nothing_in_a_step_waits_for_the_device(frozen, monkeypatch):
 
     module.optimizer_step(0, 0, optimizer, step)
     module.on_train_batch_end(None, batch, 0)
-    assert not any(member.stop for member in module.members)
+    assert module.active == module.members
     assert all(member.head.locate[0].weight.grad.is_meta for member in module.members)
     padded = batch._replace(targets=batch.targets.with_ignored_as_padding().padded())
     for network in module.steps.networks:
-        maps = network.maps(module.steps.with_shared_maps(padded))
-        [found] = network.member.evaluate(maps, as_matchers_see(padded.targets), padded=True).detections
+        maps = network.feature_maps(module.steps.with_shared_features(padded))
+        [found] = network.member.evaluate(maps, targets_for_matching(padded.targets), padded=True).detections
         assert len(found) == len(batch.targets) * min(200, 3 * len(network.member.head.anchors))
 
 
@@ -232,6 +232,6 @@ def test_a_step_compiles_as_one_graph(member):
     [network] = module.to("meta").steps.networks
     step = torch.compile(network, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True, dynamic=False)
     for batch in islice(data.train_dataloader(), 4):
-        batch = module.steps.with_shared_maps(pl.utilities.move_data_to_device(batch, "meta"))
-        step(batch._replace(targets=as_matchers_see(batch.targets.padded())))
+        batch = module.steps.with_shared_features(pl.utilities.move_data_to_device(batch, "meta"))
+        step(batch._replace(targets=targets_for_matching(batch.targets.padded())))
     assert len(graphs) == 1

@@ -1,1 +1,1 @@
-"""The callbacks that connect a Trainer to its group's run folders."""
+"""The callbacks that connect a Trainer to its group's members, run folders and process."""

@@ -1,5 +1,6 @@
 """A worker tells the display how far it is through a file, which works from any process or machine."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -13,65 +14,83 @@ _INTERVAL = 1.0  # seconds
 
 
 class ProgressFile(pl.Callback):
-    """Counts the batches of a fit, or of an evaluation alone. `standing` gives what else the file is to say.
+    """Counts the batches of a fit, or of an evaluation alone. It is also the feature cache's listener.
 
-    It is also the feature cache's listener.
+    Args:
+        extra: Returns whatever else the file is to say.
     """
 
-    def __init__(self, path: Path, standing: Callable[[], dict[str, Any]] = dict) -> None:
-        self.path, self.standing = path, standing
-        self.done = self.total = self.epochs = self.resumed_at = 0
-        self.started = self.written = 0.0
+    def __init__(self, path: Path, extra: Callable[[], dict[str, Any]] = dict) -> None:
+        self.path = path
+        self.extra = extra
         self.notes: list[str] = []
+        self.epochs = 0  # stays 0 in an evaluation alone
+        self.steps = 0
+        self.steps_done = 0
+        self.resumed_at_step = 0
+        self.started_at = 0.0
+        self.written_at = 0.0
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        self.writes = trainer.is_global_zero
+        self.is_writer = trainer.is_global_zero
         trainer.datamodule.listener = self  # type: ignore[attr-defined]
 
     def note(self, text: str) -> None:
-        self.notes += [text] * (text not in self.notes)
-        self._save("caching", 0, 0, 0)
+        if text not in self.notes:
+            self.notes.append(text)
+        self._write("caching", epoch=0, fraction=0, seconds_left=0)
 
     def count(self, items: Sequence[int]) -> Iterator[int]:
-        started = time.monotonic()
+        started_at = time.monotonic()
         for done, item in enumerate(items):
-            if time.monotonic() - self.written > _INTERVAL:
-                self._save(
-                    "caching", 0, done / len(items), (time.monotonic() - started) * (len(items) / max(1, done) - 1)
-                )
+            if self._is_due():
+                seconds_left = (time.monotonic() - started_at) * (len(items) / max(1, done) - 1)
+                self._write("caching", epoch=0, fraction=done / len(items), seconds_left=seconds_left)
             yield item
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        steps_per_epoch = -(-int(trainer.num_training_batches) // trainer.accumulate_grad_batches)
-        self.total = int(trainer.estimated_stepping_batches)
-        self.epochs = -(-self.total // max(1, steps_per_epoch))
-        self.started, self.done = time.monotonic(), trainer.global_step
-        self.resumed_at = self.done
+        steps_per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+        self.steps = int(trainer.estimated_stepping_batches)
+        self.epochs = math.ceil(self.steps / max(1, steps_per_epoch))
+        self.steps_done = self.resumed_at_step = trainer.global_step
+        self.started_at = time.monotonic()
 
     def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if not self.epochs:
-            self.started, self.total = time.monotonic(), int(sum(trainer.num_val_batches))
+            self.steps = int(sum(trainer.num_val_batches))
+            self.started_at = time.monotonic()
 
     def on_train_batch_end(self, trainer: pl.Trainer, *args: Any) -> None:
-        self.done = trainer.global_step
-        self._write(trainer, "training")
+        self.steps_done = trainer.global_step
+        if self._is_due():
+            self._write_steps("training", trainer.current_epoch)
 
     def on_validation_batch_end(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
-        self.done += not self.epochs
-        self._write(trainer, "scoring")
+        if not self.epochs:
+            self.steps_done += 1
+        if self._is_due():
+            self._write_steps("scoring", trainer.current_epoch)
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._write(trainer, "training", epoch_over=True)
+        self._write_steps("training", trainer.current_epoch + 1)
 
-    def _write(self, trainer: pl.Trainer, state: str, epoch_over: bool = False) -> None:
-        if epoch_over or time.monotonic() - self.written > _INTERVAL:
-            pace = (time.monotonic() - self.started) / max(1, self.done - self.resumed_at)
-            epoch = min(trainer.current_epoch + epoch_over, self.epochs)
-            self._save(state, epoch, self.done / max(1, self.total), pace * (self.total - self.done))
+    def _is_due(self) -> bool:
+        return time.monotonic() - self.written_at > _INTERVAL
 
-    def _save(self, state: str, epoch: int, fraction: float, seconds_left: float) -> None:
-        self.written = time.monotonic()
-        if self.writes:
-            where = {"state": state, "epoch": epoch, "epochs": self.epochs, "fraction": fraction}
-            content = where | {"seconds_left": seconds_left, "notes": self.notes} | self.standing()
-            write_json(self.path, content, durable=False)  # a training step does not wait for the disk
+    def _write_steps(self, state: str, epochs_done: int) -> None:
+        seconds_per_step = (time.monotonic() - self.started_at) / max(1, self.steps_done - self.resumed_at_step)
+        seconds_left = seconds_per_step * (self.steps - self.steps_done)
+        self._write(state, min(epochs_done, self.epochs), self.steps_done / max(1, self.steps), seconds_left)
+
+    def _write(self, state: str, epoch: int, fraction: float, seconds_left: float) -> None:
+        self.written_at = time.monotonic()
+        if self.is_writer:
+            content = {
+                "state": state,
+                "epoch": epoch,
+                "epochs": self.epochs,
+                "fraction": fraction,
+                "seconds_left": seconds_left,
+                "notes": self.notes,
+            }
+            write_json(self.path, content | self.extra(), durable=False)  # a training step does not wait for the disk
