@@ -6,7 +6,7 @@ checkpoint: null
 detections: null
 split: val
 trust: false
-cuda_graphs: true # on a GPU, replay each step as a CUDA graph; false is slower, with the same results
+cuda_graphs: false # on a GPU, replay each step as a CUDA graph; see docs/gpus.md
 
 # These, and nms, start from the checkpoint's config.
 data:

@@ -33,7 +33,7 @@ trainer: # takes any argument of Lightning's Trainer
   sync_batchnorm: false
   num_sanity_val_steps: 0
 
-cuda_graphs: true # on a GPU, replay each step as a CUDA graph; false is slower, with the same results
+cuda_graphs: false # on a GPU, replay each step as a CUDA graph; see docs/gpus.md
 
 checkpoint: null # start from this detector's weights and settings
 trust: false

@@ -35,10 +35,11 @@ def sixteen(options):
             return whole, float(rows(f"{folder}/{name}/results.csv")[0]["seconds"])
 
         train("fill", "trainer.max_epochs=1")
-        one, many = train("one"), train("sixteen", *SIXTEEN)
-    for work, alone, together in zip(("whole command", "its epochs"), one, many, strict=True):
-        cells = f"{together:.1f} s", f"sixteen times one: 16 x {alone:.1f} s"
-        yield f"Sixteen cached variants, {work}", *cells, 16 * alone / together
+        for graphs in ["cuda_graphs=false"] if steps.ON_CPU else ["cuda_graphs=false", "cuda_graphs=true"]:
+            one, many = train(f"one-{graphs}", graphs), train(f"sixteen-{graphs}", graphs, *SIXTEEN)
+            for work, alone, together in zip(("whole command", "its epochs"), one, many, strict=True):
+                cells = f"{together:.1f} s", f"sixteen times one: 16 x {alone:.1f} s"
+                yield f"Sixteen cached variants, `{graphs}`, {work}", *cells, 16 * alone / together
 
 
 def run_tests():

@@ -67,7 +67,7 @@ def _our_rate(root, name):
             if trainer.global_step in (warm, warm + counted):
                 marks.append(_now())
 
-    config = composed(f"experiment={name}", "backbone.pretrained=false", *SAME_NETWORK[name])
+    config = composed(f"experiment={name}", "backbone.pretrained=false", "cuda_graphs=true", *SAME_NETWORK[name])
     config["data"]["root"] = root
     brief = {"max_epochs": -1, "max_steps": warm + counted, "limit_val_batches": 0, "check_val_every_n_epoch": 1}
     config["trainer"] = Machine.local().settle(config["trainer"] | brief)

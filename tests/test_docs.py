@@ -4,6 +4,7 @@ import json
 import pkgutil
 import re
 import shlex
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -69,10 +70,18 @@ def test_the_python_example_trains(ssd):
     scope = {}
     exec(blocks(section("In your own Trainer"), "python")[0], scope)
     assert all(member.figures[0]["voc07_map"] > 0 for member in scope["module"].members)
+    assert Detector("k4.ckpt").classes == scope["data"].classes
+
+
+def test_the_python_sweep_runs(ssd):
+    scope = {}
+    exec(blocks(section("Sweeps from Python"), "python")[0], scope)
+    assert sorted(scope["table"]["anchors.k"]) == [1, 4]
+    assert scope["same_study"].table().equals(scope["table"])
 
 
 @pytest.fixture
-def follow(ssd, monkeypatch, tmp_path):
+def follow(ssd, monkeypatch):
     """Writes the files of one section of extending.md, and runs its commands."""
 
     def follow_section(title):
@@ -80,7 +89,7 @@ def follow(ssd, monkeypatch, tmp_path):
         for name, content in re.findall(r"In `(\S+)`:\n\n```\w+\n(.*?)```", text, re.DOTALL):
             Path(name).parent.mkdir(parents=True, exist_ok=True)
             Path(name).write_text(content)
-        monkeypatch.syspath_prepend(tmp_path)
+        monkeypatch.setattr("sys.path", list(sys.path))  # the command adds the working directory
         run_commands(ssd, text)
 
     return follow_section
@@ -140,6 +149,13 @@ def test_an_nms_plugs_in_and_shares_a_training_with_the_shipped_ones(follow):
     scores = torch.tensor([[[0.9], [0.8], [0.7]]])
     assert NMS()(boxes, scores).anchor.tolist() == [0, 2]
     assert pkgutil.resolve_name("fast_nms.FastNMS")()(boxes, scores).anchor.tolist() == [0]
+
+
+def test_lightnings_early_stopping_and_a_callback_of_ones_own_run(follow):
+    follow("Callbacks")
+    assert [row["status"] for row in table("early/results.csv")] == ["finished"] * 2
+    assert len(list(Path("early").rglob("last.ckpt"))) == 1
+    assert len(table("given-up/history.csv")) == metrics("given-up")["epoch"] == 1
 
 
 def test_the_reference_has_every_key_and_no_other():

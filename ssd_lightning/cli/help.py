@@ -6,7 +6,7 @@ usage: ssd COMMAND [-m] [KEY=VALUE ...]
 Train, sweep and score single-shot detectors.
 
   ssd data     Check a data set, and picture it in one page
-  ssd anchors  Judge default boxes on the labels alone, or fit better ones
+  ssd anchors  Measure how well default boxes cover the labels, or fit better ones
   ssd train    Train one detector, or with -m a sweep of them together
   ssd report   Rebuild a sweep's report, or merge several
   ssd compare  Say how well cheap sweeps rank settings as a costly one does
@@ -16,7 +16,7 @@ Train, sweep and score single-shot detectors.
   ssd export   Write a detector as ONNX
   ssd explain  Picture an image's way through a detector
   ssd lr       Find a learning rate
-  ssd cache    List or clear the cache of frozen backbones' maps
+  ssd cache    List or clear the cached feature maps of frozen backbones
 
   ssd train -m anchors.k=1,4 matcher.threshold=0.4,0.5     a first sweep, on generated data
   ssd train --help                                         a command's keys and examples
@@ -44,7 +44,7 @@ usage: ssd train [-m] [KEY=VALUE ...]
   matcher=             ssd, atss, task_aligned
   loss=                multibox, bce, focal, quality_focal
   head=                fused, plain, depthwise, tutorial
-  augment=             maps, ssd, tutorial, none
+  augment=             maps, ssd, tutorial, none          nms=  greedy, soft, agnostic
   checkpoint=RUN       Fine-tune this detector, on other classes or anchors if need be
   Common keys          anchors.grids anchors.k anchors.zoom matcher.threshold nms.iou
                        backbone.name backbone.frozen data.size data.batch_size
@@ -63,7 +63,7 @@ usage: ssd eval [-m] [KEY=VALUE ...]
   split=NAME           val (the default), test, or any split of the data set
   out=DIR              Where results go
   trust=true           Let a checkpoint build classes that are not ours
-  Other keys           data.* nms.* trainer.*
+  Other keys           data.* nms=soft nms.* trainer.*
 
 {_FLAGS}""",
     "data": """\
@@ -73,7 +73,7 @@ usage: ssd data [KEY=VALUE ...]
   ssd data data=voc07 data.download=true       fetches VOC2007 first; also voc0712 and coco
 
   data.root=DIR        A VOC or COCO folder, or a COCO JSON file
-  data.images=DIR      The images' folder, and data.annotations the labels', if there are rivals
+  data.images=DIR      The images' folder, and data.annotations the labels', if there are several
   Splits               data.train data.val data.test data.holdout data.group_by data.fraction data.seed
   Classes              'data.keep=[cat,dog]' 'data.drop=[bird]' 'data.merge={pet:[cat,dog]}'
 
@@ -89,7 +89,7 @@ usage: ssd anchors [-m] [KEY=VALUE ...]
   data.root=DIR        A VOC or COCO folder; it needs no images
   fit=true             Propose sizes and ratios for each grid, and write anchors.yaml
   budget=N             With fit=true, choose each grid's k too, for at most N boxes
-  augmented=true       Judge the boxes as augment leaves them
+  augmented=true       Use the boxes as they are after augmentation
   Other keys           experiment anchors anchors.* matcher matcher.* data.train data.val out
 
 {_FLAGS}""",
@@ -105,7 +105,7 @@ It also plots the scores in scores.png. A single run's folder will do for a swee
     "compare": """\
 usage: ssd compare COSTLY CHEAP... [KEY=VALUE,... ...] [out=DIR]
 
-  ssd compare fine-tuned frozen judged             sweeps of the same settings
+  ssd compare fine-tuned frozen labels             sweeps of the same settings
   ssd compare fine-tuned frozen nms.iou=0.45       one value of a key that only one of them sweeps
 
 Gives each cheap sweep's rank correlation with the first, beside that between the first's seeds.
@@ -132,7 +132,7 @@ usage: ssd predict source=PATH [KEY=VALUE ...]
                        or a name: voc (the default), ssd300_coco, ssdlite320_coco
   nms.score=0.01       For detections that will be scored; the default suits viewing
   out=DIR              Gets annotated/ and detections.json, in COCO's results form
-  Other keys           nms.iou nms.top nms.candidates device bfloat16 trust
+  Other keys           nms=soft nms.iou nms.top nms.candidates device bfloat16 trust
 """,
     "export": """\
 usage: ssd export [KEY=VALUE ...]
@@ -165,7 +165,7 @@ It takes the keys of ssd train.
     "cache": """\
 usage: ssd cache [clear=true]
 
-  ssd cache                lists the cached maps of frozen backbones
+  ssd cache                lists the cached feature maps of frozen backbones
   ssd cache clear=true     removes them, which is safe even while a training runs
 
 They are in the user's cache folder (XDG_CACHE_HOME), and data.cache_gb caps their size.

@@ -4,7 +4,6 @@ import inspect
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from ssd_lightning.composition.overrides import listed_values, not_a_setting
 from ssd_lightning.config import unknown_key
@@ -36,14 +35,17 @@ def _split_setting(argument: str) -> tuple[str, str]:
 
 
 def call_with_settings(command: Callable[..., int], arguments: Sequence[str]) -> int:
-    """Calls `command` with each KEY=VALUE as a keyword argument, in text. Keys such as `nms.iou` go into a dict."""
-    parameters, settings = inspect.signature(command).parameters, dict[str, Any]()
+    """Calls `command` with each KEY=VALUE as a keyword argument, in text. Keys like `nms.iou` go in `nms_options`."""
+    known = [name for name in inspect.signature(command).parameters if name != "nms_options"]
+    options, nms_options = {}, {}
     for key, value in map(_split_setting, arguments):
-        name, dot, rest = key.partition(".")
-        if name not in parameters or bool(dot) != (name == "nms"):
-            raise unknown_key(key, [known.replace("nms", "nms.score") for known in parameters])
-        settings[name] = settings.get(name, {}) | {rest: value} if dot else value
-    return command(**settings)
+        if key.startswith("nms."):
+            nms_options[key.removeprefix("nms.")] = value
+        elif key in known:
+            options[key] = value
+        else:
+            raise unknown_key(key, [*known, "nms.score"])
+    return command(**options, nms_options=nms_options)
 
 
 def claim_out(out: Path, names: Sequence[str], metric: str) -> Path:

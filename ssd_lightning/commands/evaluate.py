@@ -56,7 +56,7 @@ def evaluate_group(
     scoring = data.catalog.scoring
     backbone = checkpoint.built_backbone(config)
     recipe = builders.build_recipe(config)
-    module = SSDModule(backbone, data.classes, recipe, scoring=scoring, cuda_graphs=config.get("cuda_graphs", True))
+    module = SSDModule(backbone, data.classes, recipe, scoring=scoring, cuda_graphs=config.get("cuda_graphs", False))
     [member] = module.members
     checkpoint.fill(member.head, checkpoint.head)
     member.use_nms([build(run.config["nms"], "nms") for run in runs])

@@ -10,6 +10,7 @@ from ssd_lightning.files import replacing, write_json
 from ssd_lightning.inference.checkpoint import Checkpoint
 from ssd_lightning.inference.export import to_onnx
 from ssd_lightning.inference.network import Network
+from ssd_lightning.inference.nms_caps import nms_config
 from ssd_lightning.pretrained import SHIPPED, locate
 from ssd_lightning.runs.folder import new_out
 from ssd_lightning.settings import checked
@@ -21,12 +22,17 @@ def run(arguments: Sequence[str]) -> int:
 
 @checked
 def _export(
-    checkpoint: str = SHIPPED, out: Path | None = None, trust: bool = False, nms: dict[str, Any] | None = None
+    checkpoint: str = SHIPPED,
+    out: Path | None = None,
+    trust: bool = False,
+    nms: str | None = None,
+    *,
+    nms_options: dict[str, Any],
 ) -> int:
     out, file = claim_out(out or new_out(), ("detector.onnx",), "onnx_megabytes"), locate(checkpoint)
     loaded = Checkpoint.load(file, trust)
     network = Network(loaded)
-    suppression = build(loaded.config["nms"] | (nms or {}), "nms")
+    suppression = build(nms_config(loaded, nms) | nms_options, "nms")
     model = to_onnx(network, loaded, suppression)
     with replacing(out / "detector.onnx") as stream:
         stream.write(model)

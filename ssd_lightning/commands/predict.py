@@ -37,7 +37,9 @@ def _predict(
     device: str | None = None,
     trust: bool = False,
     bfloat16: bool = True,
-    nms: dict[str, Any] | None = None,
+    nms: str | None = None,
+    *,
+    nms_options: dict[str, Any],
 ) -> int:
     if source is None or not (source := Path(os.path.abspath(source.expanduser()))).exists():  # noqa: PTH100
         found = f"source={source} does not exist" if source else "ssd predict needs a source"
@@ -56,7 +58,7 @@ def _predict(
     began = time.time()
     keep_freed_memory()
     with importing():
-        detector = Detector(checkpoint, device, trust, bfloat16, **nms or {})
+        detector = Detector(checkpoint, device, trust, bfloat16, nms, **nms_options)
 
     start = time.perf_counter()
     with (

@@ -37,7 +37,7 @@ def _with_openvino(boxes: Tensor, scores: Tensor, iou: float, top: int) -> Tenso
 
 @torch.library.custom_op("ssd_lightning::greedy", mutates_args=())
 def _on_a_gpu(boxes: Tensor, scores: Tensor, iou: float, top: int) -> Tensor:
-    kernel = _cuda_kernel(boxes.device) if boxes.is_cuda else with_torchvision
+    kernel = cuda_kernel(boxes.device) if boxes.is_cuda else with_torchvision
     return kernel(boxes, scores, iou, top)
 
 
@@ -58,16 +58,21 @@ def with_torchvision(boxes: Tensor, scores: Tensor, iou: float, top: int) -> Ten
 
 
 @cache
-def _cuda_kernel(device: torch.device) -> Callable[[Tensor, Tensor, float, int], Tensor]:
-    """Returns the Triton kernel if it compiles, which takes a C compiler and Python's headers, or torchvision's."""
+def cuda_kernel(device: torch.device) -> Callable[[Tensor, Tensor, float, int], Tensor]:
+    """Returns the Triton kernel if it works here, or else torchvision's. It needs a C compiler and Python's headers."""
+    generator = torch.Generator().manual_seed(0)
+    corners = torch.randint(32, (2, 300, 2), generator=generator).float().to(device)
+    trial = torch.cat([corners, corners + 8], dim=2), torch.linspace(1, 0, 300, device=device).repeat(2, 1), 0.45, 100
     try:
         from ssd_lightning.model.greedy_triton import with_triton
 
-        with_triton(torch.zeros(1, 1, 4, device=device), torch.zeros(1, 1, device=device), 0.5, 1)
+        if with_triton(*trial).equal(with_torchvision(*trial)):
+            return with_triton
+        problem = "it disagrees with torchvision's"
     except Exception as error:  # Triton's errors share no other base
-        warnings.warn(f"NMS is slower, because Triton cannot compile here ({describe(error)[:200]}).", stacklevel=1)
-        return with_torchvision
-    return with_triton
+        problem = describe(error)[:200]
+    warnings.warn(f"NMS is slower, because its Triton kernel does not work here ({problem}).", stacklevel=1)
+    return with_torchvision
 
 
 @cache

@@ -16,7 +16,7 @@ from ssd_lightning.training.trainer_config import check_trainer, settle_length
 
 class DetectorCommand(Command):
     def _settle_trainer(self, config: Config, machine: Machine) -> None:
-        if type(config.get("cuda_graphs", True)) is not bool:
+        if type(config.get("cuda_graphs", False)) is not bool:
             raise UserError(f"cuda_graphs should be true or false, not {config['cuda_graphs']!r}.")
         config["trainer"] = machine.settle(config["trainer"])
         trainer = settle_length(config["trainer"], 1)

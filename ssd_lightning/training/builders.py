@@ -70,7 +70,7 @@ def build_module(configs: Sequence[Config], data: DetectionDataModule) -> SSDMod
         schedule,
         data.catalog.scoring,
         seed=shared["seed"],
-        cuda_graphs=shared.get("cuda_graphs", True),
+        cuda_graphs=shared.get("cuda_graphs", False),
     )
     if checkpoint := starting_checkpoint(shared):
         for config, member in zip(configs, module.members, strict=True):

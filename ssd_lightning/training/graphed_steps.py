@@ -9,6 +9,7 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor, nn
 
+from ssd_lightning.model.greedy import cuda_kernel
 from ssd_lightning.randomness import drawing_from, seed_from
 from ssd_lightning.structures import Batch
 from ssd_lightning.training.cuda_graphs import CudaGraphs
@@ -29,6 +30,8 @@ class GraphedSteps(EagerSteps):
     def __init__(self, networks: Sequence[Network], shared: BackboneFeatures | None, trainer: pl.Trainer) -> None:
         super().__init__(networks, shared)
         device = trainer.strategy.root_device
+        if device.type == "cuda":
+            cuda_kernel(device)  # its trial waits for the device, which would keep a step from being recorded
         self.graphs = CudaGraphs(device)
         self._trainer = weakref.proxy(trainer)
         self._generators = {network: torch.Generator(device) for network in networks}

@@ -48,7 +48,7 @@ class SSDModule(pl.LightningModule):
         scoring: "voc" for VOC's metrics and COCO's, "coco" for COCO's alone.
         nms: The NMS of evaluation and prediction.
         seed: Decides the members' initial weights and dropout.
-        cuda_graphs: On a CUDA device, replay each step as a graph. Without that a debugger reaches every step.
+        cuda_graphs: On a CUDA device, replay each step as a graph, which launches far fewer operations.
 
     Attributes:
         members: One for each recipe.
@@ -64,7 +64,7 @@ class SSDModule(pl.LightningModule):
         scoring: str = "voc",
         nms: NMS = NMS(),
         seed: int = 0,
-        cuda_graphs: bool = True,
+        cuda_graphs: bool = False,
     ) -> None:
         super().__init__()
         recipes = [recipes] if isinstance(recipes, Recipe) else recipes

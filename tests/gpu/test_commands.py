@@ -13,10 +13,13 @@ from tests.sweep.processes import ROOT, Command, wait_until
 SMALL = [*(text for text in TINY if "limit" not in text), "data.workers=1", "trainer.max_epochs=6"]
 
 
+@pytest.mark.parametrize("graphs", ["true", "false"])
 @pytest.mark.parametrize("frozen", ["true", "false"])
-def test_a_sweep_that_is_killed_and_resumed_ends_as_an_undisturbed_one(device, tmp_path, frozen):
+def test_a_sweep_that_is_killed_and_resumed_ends_as_an_undisturbed_one(device, tmp_path, frozen, graphs):
+    if device == "cpu" and graphs == "true":
+        pytest.skip("needs a CUDA GPU")
     sweep = ("train", "-m", *SMALL, "anchors.k=1,4", "seed=0,1", f"backbone.frozen={frozen}")
-    sweep += (f"trainer.accelerator={device}",)
+    sweep += (f"trainer.accelerator={device}", f"cuda_graphs={graphs}")
     whole, killed = (Command(*sweep, f"out={tmp_path / name}") for name in ("whole", "resumed"))
     wait_until(lambda: any(tmp_path.glob("resumed/groups/*/last.ckpt")) or killed.poll() is not None)
     killed.kill()

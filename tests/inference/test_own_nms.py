@@ -8,6 +8,7 @@ from ssd_lightning import Detector, UserError
 from ssd_lightning.data.generated import generated_set
 from ssd_lightning.model import NMS
 from ssd_lightning.settings import component
+from tests.helpers import metrics
 
 
 class OnlyTriangles(NMS):
@@ -51,6 +52,16 @@ def test_a_detector_takes_a_choice_of_nms(trained):
     assert box_iou(boxes, boxes).triu(diagonal=1).max() < 0.451
     with pytest.raises(UserError, match="did you mean soft"):
         Detector(trained, nms="sotf")
+
+
+def test_predict_and_export_take_a_choice_of_nms(ssd, trained):
+    photo = generated_set() / "JPEGImages" / "val-000.jpg"
+    ssd("export", f"checkpoint={trained}", "nms=agnostic", "out=onnx")
+    options = f"source={photo}", "bfloat16=false", "nms.score=0.001"
+    ssd("predict", f"checkpoint={trained}", "nms=agnostic", *options, "out=chosen")
+    ssd("predict", "checkpoint=onnx/detector.onnx", *options, "out=exported")
+    ssd("predict", f"checkpoint={trained}", *options, "out=greedy")
+    assert metrics("exported")["detections"] == metrics("chosen")["detections"] < metrics("greedy")["detections"]
 
 
 def test_an_exported_file_runs_only_the_nms_that_it_was_exported_with(trained):

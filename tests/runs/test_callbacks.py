@@ -107,9 +107,9 @@ class Watch(pl.Callback):
 def test_the_trainer_leaves_sigterm_alone_and_cuda_graphs_reaches_the_module(ssd):
     handler = signal.getsignal(signal.SIGTERM)
     watch = f"trainer.callbacks=[{{_target_:{__name__}.Watch}}]"
-    ssd("train", *TINY, watch, "cuda_graphs=false", "out=o")
-    ssd("eval", "checkpoint=o", watch, "cuda_graphs=false", "out=scored")
-    assert Watch.seen == {(handler, False)}
+    ssd("train", *TINY, watch, "cuda_graphs=true", "out=o")
+    ssd("eval", "checkpoint=o", watch, "cuda_graphs=true", "out=scored")
+    assert Watch.seen == {(handler, True)}
     seconds = metrics("o")["seconds"]
     ssd("train", *TINY, watch, "out=o")  # it is the same run
-    assert (Watch.seen, metrics("o")["seconds"]) == ({(handler, False)}, seconds)
+    assert (Watch.seen, metrics("o")["seconds"]) == ({(handler, True)}, seconds)
