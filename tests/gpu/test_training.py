@@ -8,6 +8,7 @@ import torch
 
 from ssd_lightning.data import Augment, DetectionDataModule, Flip, Zoom
 from ssd_lightning.data.cache import cached_features
+from ssd_lightning.hardware import best_precision
 from ssd_lightning.model import NMS, Anchors, FusedHead, TanhCoder, TimmBackbone, TutorialHead
 from ssd_lightning.training import (
     AdamW,
@@ -40,7 +41,7 @@ def fit(device):
         data = DetectionDataModule(size=64, batch_size=28, workers=0, cache_gb=cache_gb, augment=augment)
         backbone = TimmBackbone(backbone, False, frozen, size=64)
         module = SSDModule(backbone, data.classes, recipes, nms=nms, cuda_graphs=graphs)
-        defaults = {"accelerator": device, "devices": 1, "precision": "bf16-mixed", "max_epochs": 3}
+        defaults = {"accelerator": device, "devices": 1, "precision": best_precision(device), "max_epochs": 3}
         quiet_trainer(**defaults | {"gradient_clip_val": 0.5} | settings).fit(module, data, ckpt_path=resume)
         assert module.active == module.members
         return module
