@@ -70,7 +70,7 @@ def _our_rate(root, name):
     config = composed(f"experiment={name}", "backbone.pretrained=false", "cuda_graphs=true", *SAME_NETWORK[name])
     config["data"]["root"] = root
     brief = {"max_epochs": -1, "max_steps": warm + counted, "limit_val_batches": 0, "check_val_every_n_epoch": 1}
-    config["trainer"] = Machine.local().settle(config["trainer"] | brief)
+    config["trainer"] = Machine.local().resolve_auto(config["trainer"] | brief)
     data = builders.build_data(config)
     builders.build_trainer(config, [Clock()]).fit(builders.build_module([config], data), data)
     return sum(images[warm:]) / (marks[1] - marks[0])

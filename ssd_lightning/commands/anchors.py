@@ -54,7 +54,7 @@ def _options(fit: bool = False, budget: Count | None = None, augmented: bool = F
 class EvaluateAnchors(Command):
     required_keys = ("data", "anchors", "matcher")
     optional_keys = ("fit", "budget", "augmented", "augment", "seed")
-    light = True
+    in_process = True
 
     def complete(self, config: Config, typed: Collection[str]) -> Config:
         options = _options(**{key: config[key] for key in ("fit", "budget", "augmented", "seed") if key in config})
@@ -75,11 +75,11 @@ class EvaluateAnchors(Command):
         config = job.config
         labels, matcher = self._labels(config), build(config["matcher"], "matcher")
         first_object = labels.train.only(torch.tensor([0]))
-        if self._once(
+        if self._cached(
             lambda: evaluate_anchors(Anchors(), first_object, 0.5, matcher).matches is None, config["matcher"]
         ):
             self.notes[f"{type(matcher).__name__} needs predictions, so it gets the geometric metrics only."] = None
-        return self._once(lambda: self._read(labels.catalog, "train", "val"), config["data"])
+        return self._cached(lambda: self._fingerprint(labels.catalog, "train", "val"), config["data"])
 
     def work(self, group: Group) -> None:
         [run] = group.runs
@@ -97,7 +97,7 @@ class EvaluateAnchors(Command):
             plot_shapes(labels.train.boxes, list(anchor_sets.values()), run.folder / "shapes.png")
         run.finish(metrics)
 
-    def shown(self, run: Run) -> list[RenderableType]:
+    def summary(self, run: Run) -> list[RenderableType]:
         metrics, fitted = run.metrics, run.config["fit"]
         breakdown, shapes = (
             [row for row in read_csv(run.folder / name) if row["anchors"] == "given"]
@@ -130,7 +130,7 @@ class EvaluateAnchors(Command):
 
     def _labels(self, config: Config) -> _Labels:
         settings = config["data"], config.get("augment"), config.get("seed", 0)
-        return self._once(lambda: _read_labels(*settings), "labels", settings)
+        return self._cached(lambda: _read_labels(*settings), "labels", settings)
 
 
 def _read_labels(data: Config, augment: Config | None, seed: int) -> _Labels:

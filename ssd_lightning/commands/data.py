@@ -15,14 +15,14 @@ from ssd_lightning.sweep.jobs import Job
 
 class CheckData(Command):
     required_keys, optional_keys = ("data",), ()
-    light = True
+    in_process = True
 
     def complete(self, config: Config, typed: Collection[str]) -> Config:
         return labels_only(config)
 
     def check_files(self, job: Job) -> str:
         catalog = build(job.config["data"], "data")
-        fingerprint = self._read(catalog, *catalog.used())
+        fingerprint = self._fingerprint(catalog, *catalog.used())
         require_objects(catalog)
         return digest(fingerprint, list(self.notes))
 
@@ -39,5 +39,5 @@ class CheckData(Command):
             metrics |= {f"{name}/images": len(records), f"{name}/boxes": len(records.boxes)}
         run.finish(metrics | {"problems": len(cases)})
 
-    def shown(self, run: Run) -> list[RenderableType]:
-        return [*super().shown(run), f"Page: {run.folder / 'data.html'}"]
+    def summary(self, run: Run) -> list[RenderableType]:
+        return [*super().summary(run), f"Page: {run.folder / 'data.html'}"]

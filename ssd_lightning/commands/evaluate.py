@@ -165,12 +165,12 @@ class Eval(DetectorCommand):
         job.config["split"] = str(job.config["split"])
         build(job.config["data"], "data")
         build(job.config.get("nms"), "nms")
-        self._settle_trainer(job.config, machine)
+        self._resolve_trainer(job.config, machine)
 
     def check_files(self, job: Job) -> str:
         config = job.config
         if config["detections"]:
-            return self._once(lambda: self._read_saved(config), config)
+            return self._cached(lambda: self._read_saved(config), config)
         checkpoint = self._checkpoint(config)
         if isinstance(checkpoint, Exported):
             checkpoint.check_nms(build(config["nms"], "nms"))
@@ -178,14 +178,14 @@ class Eval(DetectorCommand):
         def read() -> tuple[str, int, dict[str, int]]:
             data = scored_data(config, checkpoint)
             records = data.dataset(config["split"]).records
-            fingerprint = self._read(data.catalog, config["split"])
+            fingerprint = self._fingerprint(data.catalog, config["split"])
             if config["split"] == "val":
                 self._note_unknown_holdout(checkpoint, data.catalog)
             return fingerprint, len(records), default_caps([records], checkpoint)
 
-        fingerprint, images, caps = self._once(read, without(config, "nms"))
+        fingerprint, images, caps = self._cached(read, without(config, "nms"))
         config["trainer"] = fitted_to_splits(config, build(config["data"], "data").batch_size, images)
-        self._settle_caps(job, caps, checkpoint)
+        self._raise_nms_caps(job, caps, checkpoint)
         return fingerprint
 
     def _read_saved(self, config: Config) -> str:
@@ -194,9 +194,9 @@ class Eval(DetectorCommand):
         if split != config["split"]:
             self.notes["This data set has no splits, so all of it is scored."] = None
         read_detections(Path(config["detections"]), data.catalog.split(split), data.catalog.categories)
-        return digest(self._read(data.catalog, split), [file_digest(file) for file in files])
+        return digest(self._fingerprint(data.catalog, split), [file_digest(file) for file in files])
 
     def _checkpoint(self, config: Config) -> ModelMetadata:
         path = locate(config["checkpoint"])
         trust = config["trust"] is True
-        return self._once(lambda: open_detector(path, trust), str(path), trust)
+        return self._cached(lambda: open_detector(path, trust), str(path), trust)

@@ -27,7 +27,7 @@ def _options(image: str | None = None, split: str = "val", score: Fraction | Non
 
 class Explain(Train):
     optional_keys = (*Train.optional_keys, "image", "split", "score")
-    light = True
+    in_process = True
 
     def complete(self, config: Config, typed: Collection[str]) -> Config:
         options = _options(**{key: config[key] for key in ("image", "split", "score") if key in config})
@@ -70,7 +70,7 @@ class Explain(Train):
         steps.augmented(samples, data.classes, out / "augmented.png")
         run.finish({"objects": len(objects.labels), "positives": int(match.positive.sum())})
 
-    def shown(self, run: Run) -> list[RenderableType]:
+    def summary(self, run: Run) -> list[RenderableType]:
         more = [] if run.config["checkpoint"] else ["With checkpoint=RUN it pictures the decoded boxes and NMS too."]
         return [*map(str, sorted(run.folder.glob("*.png"))), *more]
 

@@ -32,7 +32,7 @@ def _options(steps: Annotated[int, Field(ge=10)] = 100) -> Config:
 
 class FindRate(Train):
     optional_keys = (*Train.optional_keys, "steps")
-    light = True
+    in_process = True
 
     def complete(self, config: Config, typed: Collection[str]) -> Config:
         return super().complete(config, typed) | _options(**{key: config[key] for key in {"steps"} & set(config)})
@@ -68,7 +68,7 @@ class FindRate(Train):
         plot_rates(rates, watch.losses, watch.smooth, suggestion, run.folder / "lr.png")
         run.finish({"lr": suggestion, "steps": len(rates)})
 
-    def shown(self, run: Run) -> list[RenderableType]:
+    def summary(self, run: Run) -> list[RenderableType]:
         rate = f"Suggested: optimizer.lr={run.metrics['lr']:g}, a tenth of the rate at which the loss was lowest."
         return [rate, f"Plot: {run.folder / 'lr.png'}"]
 

@@ -18,7 +18,7 @@ _DEFAULTS = (
     *("backbone.frozen=false", "optimizer.lr=0.0003", "optimizer.backbone_rate=0.01"),
     *("augment=ssd", "augment.geometry.zoom_out.limit=1.5", "trainer.max_epochs=5", "data.fraction=1.0"),
 )
-_SETTLED = (
+_INHERITED = (
     *("seed", "checkpoint", "data", "data.root", "data.train", "data.val"),
     *("data.holdout", "data.seed", "data.group_by"),
 )
@@ -46,8 +46,8 @@ class Promote(Train):
         if len(folders) > 1:
             raise UserError(f"ssd promote takes one sweep, and {folders[1]} is a second: write settings as KEY=VALUE.")
         values: dict[str, Any] = dict(text.lstrip("+").partition("=")[::2] for text in typed)
-        if settled := set(values) & set(_SETTLED):
-            raise UserError(f"{min(settled)} is settled by the sweep that is promoted: change it in that sweep.")
+        if inherited := set(values) & set(_INHERITED):
+            raise UserError(f"{min(inherited)} comes from the sweep that is promoted: change it in that sweep.")
         command = cls(folders[0], values.get("top", 3))
         defaults = list(_DEFAULTS)
         if values.get("backbone.frozen", "").lower() == "true":

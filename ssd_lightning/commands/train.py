@@ -34,8 +34,8 @@ from ssd_lightning.training.trainer_config import (
     check_length,
     check_ranks,
     fitted_to_splits,
+    resolve_length,
     scored_images,
-    settle_length,
 )
 
 
@@ -147,7 +147,7 @@ class Train(DetectorCommand):
         DefaultBoxes(builders.build_recipe(config).anchors)
         for key in ("schedule", "nms", "logger"):
             build(config[key], key)
-        self._settle_trainer(config, machine)
+        self._resolve_trainer(config, machine)
         data = builders.build_data(config)
         check_length(config["trainer"])
         check_ranks(config, data.batch_size)
@@ -156,9 +156,9 @@ class Train(DetectorCommand):
 
     def check(self, jobs: list[Job], machine: Machine) -> None:
         super().check(jobs, machine)
-        if not self.light:  # the commands that only borrow a training's config log nothing
+        if not self.in_process:  # the commands that only borrow a training's config log nothing
             for job in jobs:
-                self._once(build(job.config["logger"], "logger").check, "logger", job.config["logger"])
+                self._cached(build(job.config["logger"], "logger").check, "logger", job.config["logger"])
 
     def check_files(self, job: Job) -> str:
         config = job.config
@@ -170,18 +170,18 @@ class Train(DetectorCommand):
             dataset.__getitems__([(0, 0)])  # tries the augmentation on one image
             catalog = data.catalog
             require_objects(catalog)
-            fingerprint = self._read(catalog, "train", "val")
+            fingerprint = self._fingerprint(catalog, "train", "val")
             self._note_unknown_holdout(start, catalog)
             train, val = catalog.split("train"), catalog.split("val")
             caps = default_caps([train, val], start)
             return _Splits(fingerprint, catalog.scoring, catalog.holds_out, len(train), val, data.classes, caps)
 
         labels = without(config["data"], "size", "batch_size", "workers")
-        splits = self._once(read, labels, config["augment"], config["checkpoint"])
+        splits = self._cached(read, labels, config["augment"], config["checkpoint"])
         batch_size = build(config["data"], "data").batch_size
-        config["trainer"] = settle_length(config["trainer"], splits.train_images)
+        config["trainer"] = resolve_length(config["trainer"], splits.train_images)
         config["trainer"] = fitted_to_splits(config, batch_size, len(splits.val), splits.train_images)
-        self._settle_caps(job, splits.caps, start)
+        self._raise_nms_caps(job, splits.caps, start)
         if not splits.holds_out and (idle := {"data.seed", "data.holdout"} & set(job.swept)):
             raise UserError(f"{min(idle)} has no effect beside a validation split: add data.val=null, or sweep seed.")
         self._check_network(config, splits.classes)
@@ -189,17 +189,17 @@ class Train(DetectorCommand):
         config["monitor"] = checked_monitor(config["monitor"], splits.scoring, scored)
         return splits.fingerprint
 
-    def shown(self, run: Run) -> list[RenderableType]:
-        shown = super().shown(run)
+    def summary(self, run: Run) -> list[RenderableType]:
+        lines = super().summary(run)
         if run.metrics.get("epoch") == 0:
-            shown.append("Every epoch scored below the starting checkpoint, so best.ckpt keeps its weights.")
-        return shown + [f"Profile: {path}" for path in sorted(run.folder.glob("*-profile*.txt"))]
+            lines.append("Every epoch scored below the starting checkpoint, so best.ckpt keeps its weights.")
+        return lines + [f"Profile: {path}" for path in sorted(run.folder.glob("*-profile*.txt"))]
 
     def _check_network(self, config: Config, classes: list[str]) -> None:
         """Builds the network, and notes the parts that a starting checkpoint has no weights for."""
         key = config["backbone"], config["data"]["size"], config["checkpoint"]
-        backbone, missing = self._once(lambda: builders.build_backbone(config), *key)
+        backbone, missing = self._cached(lambda: builders.build_backbone(config), *key)
         if checkpoint := builders.starting_checkpoint(config):
             missing = missing + load_head(checkpoint, config, head_of(config, backbone, len(classes)), classes)
         if missing:
-            self.notes[f"Not in {config['checkpoint']}, so these start anew: {'; '.join(missing)}."] = None
+            self.notes[f"Not in {config['checkpoint']}, so these are newly initialised: {'; '.join(missing)}."] = None

@@ -122,7 +122,7 @@ class Splitter:
         if 2 * similar.sum() > train.sum():  # these splits were drawn frame by frame, and cannot be repaired
             self._report(
                 "Most training images nearly duplicate validation or test ones, which inflates scores. Join the splits "
-                "in data.train, with data.val=null data.test=null, to divide them anew. Such images",
+                "in data.train, with data.val=null data.test=null, to split them again. Such images",
                 similar,
             )
             return train

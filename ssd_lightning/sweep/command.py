@@ -26,15 +26,15 @@ class Command(ABC):
 
     Attributes:
         required_keys, optional_keys: The top-level keys of its config.
-        work: What a worker does with one of its groups. Unless the command is `light`, it is a module's function.
-        light: Its work is done in the command's own process.
+        work: What a worker does with one of its groups. Unless the command is `in_process`, it is a module's function.
+        in_process: Its work is done in the command's own process.
         notes: What the user should know about the data.
     """
 
     optional_keys: ClassVar[tuple[str, ...]] = ("cuda_graphs",)
     required_keys: ClassVar[tuple[str, ...]] = tuple(key for key in TRAINING_KEYS if key != "cuda_graphs")
     work: ClassVar[Callable[..., None]]
-    light: ClassVar[bool] = False
+    in_process: ClassVar[bool] = False
 
     def __init__(self) -> None:
         self.notes: dict[str, None] = {}
@@ -65,22 +65,23 @@ class Command(ABC):
             job.provenance = self._provenance(job.config, self.check_files(job))
             job.identity = job.provenance.identity(job.config)
 
-    def shown(self, run: Run) -> list[RenderableType]:
+    def summary(self, run: Run) -> list[RenderableType]:
         """Returns what to print of a single run's results."""
         return [metrics_table(run)]
 
     def _provenance(self, config: Config, data: str) -> Provenance:
         key = "provenance", data, config.get("checkpoint"), list(targets(config))
-        return self._once(lambda: Provenance.of(config, data, self.work.__module__), *key)
+        return self._cached(lambda: Provenance.of(config, data, self.work.__module__), *key)
 
-    def _once(self, make: Callable[[], T], *key: Any) -> T:
+    def _cached(self, make: Callable[[], T], *key: Any) -> T:
         """Returns `make()`, called once for each key. Most jobs of a sweep have the same data, backbone and trainer."""
         name = json.dumps(key)
         if name not in self._done:
             self._done[name] = make()
         return self._done[name]
 
-    def _read(self, catalog: Catalog, *splits: str) -> str:
+    def _fingerprint(self, catalog: Catalog, *splits: str) -> str:
+        """Returns the fingerprint of these splits, and keeps the catalog's notes for the user."""
         fingerprint = catalog.fingerprint(*splits)
         self.notes |= dict.fromkeys(catalog.notes())
         return fingerprint

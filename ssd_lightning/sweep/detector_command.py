@@ -11,21 +11,23 @@ from ssd_lightning.sweep.command import Command
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.jobs import Job
 from ssd_lightning.training import builders
-from ssd_lightning.training.trainer_config import check_trainer, settle_length
+from ssd_lightning.training.trainer_config import check_trainer, resolve_length
 
 
 class DetectorCommand(Command):
-    def _settle_trainer(self, config: Config, machine: Machine) -> None:
+    """Holds the checks that `ssd train` and `ssd eval` share."""
+
+    def _resolve_trainer(self, config: Config, machine: Machine) -> None:
         if type(config.get("cuda_graphs", False)) is not bool:
             raise UserError(f"cuda_graphs should be true or false, not {config['cuda_graphs']!r}.")
-        config["trainer"] = machine.settle(config["trainer"])
-        trainer = settle_length(config["trainer"], 1)
+        config["trainer"] = machine.resolve_auto(config["trainer"])
+        trainer = resolve_length(config["trainer"], 1)
         check_trainer(trainer)
         # The devices may be elsewhere, so the other settings are tried on this machine's CPU.
         here = {"trainer": trainer | {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "strategy": "auto"}}
-        self._once(lambda: bool(builders.build_trainer(here)), here)
+        self._cached(lambda: bool(builders.build_trainer(here)), here)
 
-    def _settle_caps(self, job: Job, caps: dict[str, int], metadata: ModelMetadata | None) -> None:
+    def _raise_nms_caps(self, job: Job, caps: dict[str, int], metadata: ModelMetadata | None) -> None:
         """Raises the NMS caps that the user left at their defaults to those that the data calls for."""
         if raised := raised_caps(job.config["nms"], caps, metadata, job.typed):
             job.config["nms"] = job.config["nms"] | raised
@@ -33,7 +35,7 @@ class DetectorCommand(Command):
             self.notes[f"Some images are crowded, so NMS uses {values}."] = None
 
     def _note_unknown_holdout(self, metadata: ModelMetadata | None, catalog: Catalog) -> None:
-        """A stopped run of format 1 recorded neither list, and nothing can recover them if its data has changed."""
+        """Warns of a stopped run of format 1, which recorded neither its training nor its held-out images."""
         if (
             metadata
             and "root" in metadata.config["data"]

@@ -29,7 +29,7 @@ class Machine:
     def local() -> "Machine":
         return _ThisMachine()
 
-    def settle(self, trainer: Config) -> Config:
+    def resolve_auto(self, trainer: Config) -> Config:
         """Returns the `trainer` config with the devices and precision in place of "auto", the same for every run."""
         accelerator, devices = trainer.get("accelerator", "auto"), trainer.get("devices", 1)
         if accelerator in ("gpu", "cuda") and not self.remote and not self.gpus:

@@ -47,7 +47,7 @@ class Enrolment:
         self._superseded: list[Run] = []
 
         self.runs = self._recorded_runs()
-        self._settle_changes()
+        self._handle_changes()
         if single and self.folder.runs and not self.runs:
             changes = Changes.between(self.folder.runs[0], self.jobs[0])
             raise UserError(f"out={out} holds the results of other settings, before {changes}: choose another out.")
@@ -108,7 +108,7 @@ class Enrolment:
                     found[run.reused.identity] = run
         return found
 
-    def _settle_changes(self) -> None:
+    def _handle_changes(self) -> None:
         """Deals with the jobs that are not done, and whose variant has a run from before some change."""
         in_use = {run.folder for run in (*self._taken, *self.runs.values())}
         left = [job for job in self.jobs if not (job.identity in self.runs and self.runs[job.identity].done)]

@@ -72,7 +72,7 @@ class Sweep(ExitStack):
             if run.status != "finished":
                 say(f"{run.name} {run.status}: {run.error}")
         if self.single and runs[0].status == "finished":
-            say(*self.command.shown(runs[0]), f"Results: {self.out / 'metrics.json'}", sep="\n")
+            say(*self.command.summary(runs[0]), f"Results: {self.out / 'metrics.json'}", sep="\n")
             if runs[0].reused:
                 say(f"This run is reused from before {runs[0].reused.changes}.")
         elif not self.single:
@@ -120,7 +120,7 @@ class Sweep(ExitStack):
             elif not remote:
                 raise UserError(f"SLURM job {job} is working in out={self.out}: wait for it, or scancel it.")
         # A single run on one device stays in this process, where a debugger reaches it.
-        in_process = self.command.light or (self.single and not remote and ranks(jobs[0].config) == 1)
+        in_process = self.command.in_process or (self.single and not remote and ranks(jobs[0].config) == 1)
         if not (in_process and groups):
             self.console.print(_summary(jobs, groups))
         with display(self.console, [run for group in groups for run in group.runs]):

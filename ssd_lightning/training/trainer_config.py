@@ -46,7 +46,7 @@ def _schema(
     """Does nothing: its signature says what each argument may be."""
 
 
-def settle_length(trainer: Config, images: int) -> Config:
+def resolve_length(trainer: Config, images: int) -> Config:
     """Returns the `trainer` config with numbers in place of `auto`.
 
     Ten times the images get about three times the steps. A short epoch costs less than scoring it, so not every one
@@ -78,7 +78,7 @@ def check_trainer(trainer: Config) -> None:
 
 def check_length(trainer: Config) -> None:
     """Raises a `UserError` unless the training has a number of epochs or of steps."""
-    trainer = settle_length(trainer, 1)
+    trainer = resolve_length(trainer, 1)
     lengths = [trainer.get("max_epochs"), trainer.get("max_steps")]
     if 0 in lengths or not any(type(length) is int and length > 0 for length in lengths):
         raise UserError("trainer.max_epochs or trainer.max_steps should be above 0: the schedule needs an end.")

@@ -131,7 +131,7 @@ def test_runs_merge_and_mistakes_are_named(ssd, swept):
     assert "needs a sweep" in ssd("report", status=2).err
     assert "is not the folder of a sweep" in ssd("report", "nowhere", status=2).err
     assert "another report's folder" in ssd("report", "a", "b", "out=a", status=2).err
-    assert "is settled by the sweep" in ssd("promote", swept, "seed=0,1,2", status=2).err
+    assert "comes from the sweep" in ssd("promote", swept, "seed=0,1,2", status=2).err
     assert "top should be" in ssd("promote", swept, "top=0", status=2).err
 
 

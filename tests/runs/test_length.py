@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from ssd_lightning.training.trainer_config import settle_length
+from ssd_lightning.training.trainer_config import resolve_length
 from tests.helpers import TINY, composed, table
 
 
@@ -22,7 +22,7 @@ from tests.helpers import TINY, composed, table
     ],
 )
 def test_the_length_follows_the_images_unless_it_is_typed(typed, images, epochs, every):
-    trainer = settle_length(composed(*typed)["trainer"], images)
+    trainer = resolve_length(composed(*typed)["trainer"], images)
     assert (trainer["max_epochs"], trainer["check_val_every_n_epoch"]) == (epochs, every)
 
 

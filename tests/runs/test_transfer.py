@@ -21,7 +21,8 @@ def test_classes_carry_over_by_name_and_new_ones_are_named(ssd, start):
     objects = voc_object((1, 1, 50, 50), "triangle") + voc_object((9, 9, 70, 70), "zebra")
     write_voc(Path("voc"), dict.fromkeys("abcde", objects))
     assert (
-        "start anew: the scores of zebra." in ssd("train", f"checkpoint={start}", "data.root=voc", *STILL, "out=o").out
+        "newly initialised: the scores of zebra."
+        in ssd("train", f"checkpoint={start}", "data.root=voc", *STILL, "out=o").out
     )
     old, new = (weights(folder)["classify.1.weight"].unflatten(0, (2, -1)) for folder in (start, "o"))
     torch.testing.assert_close(new[:, :2], old[:, [0, 3]])  # the background, and the last of three classes
@@ -30,14 +31,14 @@ def test_classes_carry_over_by_name_and_new_ones_are_named(ssd, start):
 
 def test_a_grid_with_other_boxes_starts_anew(ssd, start):
     said = ssd("train", f"checkpoint={start}", "anchors.k=[2,3]", *STILL, "out=o").out
-    assert "start anew: the class predictors of 2x2; the box predictors of 2x2." in said
+    assert "newly initialised: the class predictors of 2x2; the box predictors of 2x2." in said
     torch.testing.assert_close(weights("o")["classify.0.weight"], weights(start)["classify.0.weight"])
     assert Run.read(Path("o")).config["head"]["channels"] == 8
 
 
 def test_a_trained_backbone_that_is_then_frozen_stays_in_the_checkpoint(ssd, start):
     frozen = "backbone.frozen=true", "ema=0.9"
-    assert "anew" not in ssd("train", f"checkpoint={start}", *frozen, *STILL, "out=o").out
+    assert "newly initialised" not in ssd("train", f"checkpoint={start}", *frozen, *STILL, "out=o").out
     torch.testing.assert_close(*(torch.load(Path(folder) / "best.ckpt")["backbone"] for folder in (start, "o")))
     ssd("eval", "checkpoint=o", "out=scored")
     assert metrics("scored").items() <= metrics("o").items()

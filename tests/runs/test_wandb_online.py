@@ -175,7 +175,7 @@ def test_the_stop_button_stops_that_variant_alone(ssd, server, monkeypatch):
     settings = (*TINY, "anchors.k=1,3", "nms.iou=0.4,0.6")
     server.stopped = {"anchors.k=1 nms.iou=0.4", "anchors.k=3 nms.iou=0.4", "anchors.k=3 nms.iou=0.6"}
     with monkeypatch.context() as patch:
-        patch.setattr("ssd_lightning.commands.train.Train.light", True)  # so that it trains in this process
+        patch.setattr("ssd_lightning.commands.train.Train.in_process", True)  # so that it trains in this process
         patch.setattr("ssd_lightning.training.callbacks.progress.ProgressFile.on_train_epoch_start", await_three_stops)
         patch.setitem(wandb.sdk.lib.run_stopping.RunStopChecker.__init__.__kwdefaults__, "poll_interval", 0.1)
         ssd("train", "-m", *settings, "logger=wandb", "out=o")

@@ -78,7 +78,7 @@ def test_gpus_stay_inside_the_users_visible_devices():
 
 
 def test_auto_settings_are_settled_once():
-    settled = Machine("cuda", ("4", "6")).settle({"accelerator": "gpu", "devices": "auto", "precision": 32})
+    settled = Machine("cuda", ("4", "6")).resolve_auto({"accelerator": "gpu", "devices": "auto", "precision": 32})
     assert settled == {"accelerator": "cuda", "devices": 2, "precision": "32-true"}
     with pytest.raises(UserError, match=r"trainer\.devices=3 is more than the 2 GPUs"):
-        Machine("cuda", ("4", "6")).settle({"devices": 3})
+        Machine("cuda", ("4", "6")).resolve_auto({"devices": 3})

@@ -72,12 +72,12 @@ def gpus(monkeypatch):
 )
 def test_a_gpu_that_cannot_work_is_explained_and_the_cpu_is_used(gpus, caplog, device, error, said):
     starts = gpus(device, error=error)
-    assert Machine.local().settle({"accelerator": "cpu"})["accelerator"] == "cpu"
+    assert Machine.local().resolve_auto({"accelerator": "cpu"})["accelerator"] == "cpu"
     assert not starts
     assert not caplog.messages
     with pytest.raises(UserError, match=said):
-        Machine.local().settle({"accelerator": "gpu"})
-    assert [Machine.local().settle({})["accelerator"] for _ in range(2)] == ["cpu"] * 2
+        Machine.local().resolve_auto({"accelerator": "gpu"})
+    assert [Machine.local().resolve_auto({})["accelerator"] for _ in range(2)] == ["cpu"] * 2
     assert caplog.messages == [f"{check_gpus().problem} Until then, the CPU is used."]
 
 
