@@ -6,6 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
+import pytest
 import pytorch_lightning as pl
 import torch
 from PIL import Image
@@ -19,6 +20,11 @@ TINY = (
     *("anchors.grids=[4,2]", "trainer.max_epochs=2", "trainer.limit_train_batches=2", "trainer.limit_val_batches=2"),
     "logger=csv",
 )
+
+
+def quick_and_slow(cases, quick):
+    """Returns the cases as parameters, with those that are not `quick` marked as slow."""
+    return [pytest.param(case, marks=() if quick(case) else pytest.mark.slow) for case in cases]
 
 
 def targets(*images, difficult=(), crowd=(), ids=None, size=1):

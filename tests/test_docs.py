@@ -15,7 +15,7 @@ from ssd_lightning import Detector
 from ssd_lightning.config import leaves
 from ssd_lightning.inference.checkpoint import Checkpoint
 from ssd_lightning.model import NMS
-from tests.helpers import TINY, assert_same, composed, metrics, table, weights, write_image
+from tests.helpers import TINY, assert_same, composed, metrics, quick_and_slow, table, weights, write_image
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -47,18 +47,18 @@ def run_commands(ssd, text):
         ssd(command, *(short if command in ("train", "lr", "promote") else ()), *arguments)
 
 
+PAGES = [path.name for path in sorted(DOCS.glob("*.md")) if blocks(path.read_text(), "bash")]
+
+
 @pytest.mark.parametrize(
     "page",
-    [
-        path.name
-        for path in sorted(DOCS.glob("*.md"))
-        if blocks(path.read_text(), "bash") and path.name not in _WITH_FILES
-    ],
+    quick_and_slow([page for page in PAGES if page not in _WITH_FILES], lambda page: page in ("sweeps.md", "data.md")),
 )
 def test_commands_run(ssd, page):
     run_commands(ssd, page_text(page))
 
 
+@pytest.mark.slow
 def test_the_examples_of_prediction_run(ssd):
     write_image(Path("photos/a.jpg"))
     run_commands(ssd, page_text("predict.md"))
@@ -70,7 +70,7 @@ def test_the_python_example_trains(ssd):
     scope = {}
     exec(blocks(section("In your own Trainer"), "python")[0], scope)
     assert all(member.figures[0]["voc07_map"] > 0 for member in scope["module"].members)
-    assert Detector("k4.ckpt").classes == scope["data"].classes
+    assert list(Detector("k4.ckpt").categories) == scope["data"].classes
 
 
 def test_the_python_sweep_runs(ssd):

@@ -79,7 +79,7 @@ def _run_jobs(name: str, arguments: Sequence[str]) -> int:
     try:
         return 0 if run_command(command, composer) else 1
     except (KeyboardInterrupt, SystemExit):  # Lightning turns the first into the second
-        if composer.out.exists():
+        if (composer.out / ".lock").exists():  # the runs have their folders
             _say_how_to_resume([name, *arguments], composer.out, on_cluster="Slurm" in launcher)
         return 130
 

@@ -82,16 +82,17 @@ class Composer:
         # The last override of a key counts. A config of the user's own may not name our sweeper and launcher.
         defaults = ["hydra/sweeper=grid", "hydra/launcher=local"] if config_name else []
         overrides = {self._parse(text).key_or_group: text for text in map(self._translate, [*defaults, *arguments])}
-        overrides.setdefault("out", f"++out={quoted(str(new_out()))}")
+        if overrides.get("out", "++out=null") == "++out=null":
+            overrides["out"] = f"++out={quoted(str(new_out()))}"
         self.typed = [text for key, text in overrides.items() if not key.startswith("hydra")]
         self._swept = {key for key, text in overrides.items() if self._parse(text).is_sweep_override()}
         self._fixed = overrides.keys() - self._swept
         if "out" in self._swept:
             raise UserError("out cannot be swept: give it one folder, which gets a folder for each run.")
-        sweep_dir = f"hydra.sweep.dir={overrides['out'].partition('=')[2]}"
         with _explained():
-            texts = [*_HYDRA_WRITES_NOTHING, sweep_dir, *overrides.values()]
+            texts = [*_HYDRA_WRITES_NOTHING, *overrides.values()]
             self.master = self._loader.load_configuration(config_name or base, texts, RunMode.MULTIRUN)
+        self.master.hydra.sweep.dir = str(self.out).replace("${", "\\${")
         self.multirun |= self.master.hydra.mode == RunMode.MULTIRUN
         self._check_sweeper(direction_is_typed="hydra.sweeper.direction" in overrides)
 
@@ -211,6 +212,8 @@ class Composer:
     def _translate(self, argument: str) -> str:
         """Returns a typed argument in Hydra's grammar."""
         group, _, value = argument.partition("=")
+        if self.base == "eval":  # which has no choice to replace, so it adds the sign itself
+            group = group.lstrip("+")
         if group in self._groups and not group.startswith("hydra"):
             argument = self._choice_override(group, value)
         return without_glob(self._parse(for_hydra(argument, self._groups, self.multirun)))
@@ -268,7 +271,8 @@ def _explained() -> Iterator[None]:
         if not group:
             raise UserError(f"There is no config named {name}: check --config-name and --config-dir.") from None
         options = named_choices(error.options or [])
-        raise UserError(f"{group}={name} is not a choice: {suggest(name, options)}") from None
+        own = f"For your own {group}/{name}.yaml, name its folder with --config-dir (config_dir= in Python)."
+        raise UserError(f"{group}={name} is not a choice: {suggest(name, options)} {own}") from None
     except (HydraException, OmegaConfBaseException, YAMLError, ValueError) as error:
         text = re.split(r"\n\s*(?:full_key|Config search path)", str(error))[0]
         key = f" at {error.full_key}" if isinstance(error, OmegaConfBaseException) and error.full_key else ""

@@ -8,7 +8,7 @@ from typing import Any
 import albumentations as A
 import numpy as np
 
-from ssd_lightning.data.geometry import GeometricStep, MinIoUCrop, View, Zoom, ZoomOut, sample_view
+from ssd_lightning.data.geometry import MinIoUCrop, Step, View, Zoom, ZoomOut, sample_view
 from ssd_lightning.data.resize import resize, warp_image
 from ssd_lightning.errors import UserError
 from ssd_lightning.settings import checked
@@ -26,9 +26,9 @@ class Augment:
     @checked
     def __init__(
         self,
-        geometry: Mapping[str, GeometricStep] | None = None,
+        geometry: Mapping[str, Step] | None = None,
         transforms: Mapping[str, A.BasicTransform | A.BaseCompose] | None = None,
-        maps: Mapping[str, GeometricStep] | None = None,
+        maps: Mapping[str, Step] | None = None,
     ) -> None:
         self.geometry = list((geometry or {}).values())
         self.transforms = list((transforms or {}).values())
@@ -72,7 +72,7 @@ class AugmentPipeline:
 class _GeometricWarp(A.DualTransform):
     """An albumentations transform that samples the geometric steps on the boxes, and then moves the pixels once."""
 
-    def __init__(self, size: tuple[int, int], steps: Sequence[GeometricStep]) -> None:
+    def __init__(self, size: tuple[int, int], steps: Sequence[Step]) -> None:
         super().__init__(p=1.0)
         self.size = size
         self.steps = steps
@@ -91,7 +91,7 @@ class _GeometricWarp(A.DualTransform):
         return view.boxes.astype(np.float32)
 
 
-def _check_order(steps: Sequence[GeometricStep], key: str) -> None:
+def _check_order(steps: Sequence[Step], key: str) -> None:
     for earlier, later in combinations(steps, 2):
         if isinstance(earlier, MinIoUCrop | Zoom) and isinstance(later, ZoomOut | Zoom):
             raise UserError("zooms out after a crop, which would show unlabelled objects: zoom out first.", key)

@@ -191,7 +191,6 @@ class DetectionDataModule(pl.LightningDataModule, RemembersArguments):
         for features in self._features_on_gpu.values():
             features.free_device_memory()
         self._features_on_gpu = {}
-        self._cache_files_in_use = {}
 
     def _stops_within_first_epoch(self, num_images: int) -> bool:
         if not self.trainer:

@@ -19,7 +19,7 @@ class View:
     size: np.ndarray  # width, height
     boxes: np.ndarray  # [G, 4 or more], in the window; further columns are carried along
 
-    def transformed(self, linear: np.ndarray, shift: np.ndarray, size: np.ndarray) -> "View":
+    def moved(self, linear: np.ndarray, shift: np.ndarray, size: np.ndarray) -> "View":
         """Returns the window of `size` that shows each point p of this one at `linear @ p + shift`."""
         affine = np.eye(3)
         affine[:2, :2] = linear
@@ -31,18 +31,18 @@ class View:
 
 
 @runtime_checkable
-class GeometricStep(Protocol):
+class Step(Protocol):
     """Returns a randomly changed view, such as a flipped or cropped one."""
 
     def __call__(self, view: View, rng: np.random.Generator) -> View: ...
 
 
-def sample_view(steps: Sequence[GeometricStep], size: np.ndarray, boxes: np.ndarray, rng: np.random.Generator) -> View:
+def sample_view(steps: Sequence[Step], size: np.ndarray, boxes: np.ndarray, rng: np.random.Generator) -> View:
     """Applies the steps to an image of (width, height), and returns the view scaled to 1 by 1 without empty boxes."""
     view = View(np.eye(3), size, boxes)
     for step in steps:
         view = step(view, rng)
-    view = view.transformed(np.diag(1 / view.size), np.zeros(2), np.ones(2))
+    view = view.moved(np.diag(1 / view.size), np.zeros(2), np.ones(2))
     return replace(view, boxes=view.boxes[(view.boxes[:, 2:4] - view.boxes[:, :2] > 1e-4).all(axis=1)])
 
 
@@ -55,7 +55,7 @@ class Flip:
     def __call__(self, view: View, rng: np.random.Generator) -> View:
         if rng.random() >= self.p:
             return view
-        return view.transformed(np.diag([-1.0, 1.0]), view.size * (1, 0), view.size)
+        return view.moved(np.diag([-1.0, 1.0]), view.size * (1, 0), view.size)
 
 
 @component
@@ -70,7 +70,7 @@ class Rotate:
             return view
         angle = math.radians(rng.uniform(-self.degrees, self.degrees))
         rotation = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
-        return view.transformed(rotation, (view.size - rotation @ view.size) / 2, view.size)
+        return view.moved(rotation, (view.size - rotation @ view.size) / 2, view.size)
 
 
 @component
@@ -84,7 +84,7 @@ class ZoomOut:
         if rng.random() >= self.p:
             return view
         size = view.size * rng.uniform(1, self.limit)
-        return view.transformed(np.eye(2), (size - view.size) * rng.random(2), size)
+        return view.moved(np.eye(2), (size - view.size) * rng.random(2), size)
 
 
 @component
@@ -108,7 +108,7 @@ class Zoom:
             return view
         scale = self.limit ** rng.uniform(-1, 1) * self.stretch ** (rng.uniform(-0.5, 0.5) * np.array([1, -1]))
         shift = ((1 - scale) * rng.random(2) + self.shift * rng.uniform(-1, 1, 2)) * view.size
-        transformed = view.transformed(np.diag(scale), shift, view.size)
+        transformed = view.moved(np.diag(scale), shift, view.size)
         keep = _areas(transformed.boxes) >= self.visible * _areas(view.boxes) * scale.prod()
         return replace(transformed, boxes=transformed.boxes[keep])
 
@@ -144,7 +144,7 @@ class MinIoUCrop:
         if not accepted.any():
             return view
         first = accepted.argmax()
-        return replace(view, boxes=view.boxes[inside[first]]).transformed(np.eye(2), -start[first, 0], size[first, 0])
+        return replace(view, boxes=view.boxes[inside[first]]).moved(np.eye(2), -start[first, 0], size[first, 0])
 
 
 def _areas(boxes: np.ndarray) -> np.ndarray:

@@ -59,7 +59,10 @@ class ModelMetadata:
         foreign = [target for key, target in targets(parts) if not _is_component(key, target)]
         foreign += [name for key in _FOR_EVALUATION if ":" in (name := str(parts[key].get("name")))]
         if foreign and not trust:
-            raise UserError(f"{file} would run {foreign[0]}, which is not ours: if you trust it, add trust=true.")
+            raise UserError(
+                f"{file} would run {foreign[0]}, which is not part of ssd_lightning: "
+                "if you trust it, add trust=true (trust=True in Python)."
+            )
 
 
 @dataclass

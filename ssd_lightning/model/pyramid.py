@@ -60,7 +60,10 @@ class HeadDesign(ABC):
         return {}
 
     def rescore(self, scores: Tensor, predictions: Predictions) -> Tensor:
-        """Returns the scores that NMS ranks by, [B, A, C], given the class probabilities in that shape."""
+        """Returns the scores that NMS ranks by, [B, A, C], given the class probabilities in that shape.
+
+        Do not read `predictions.scores` here: it calls this method.
+        """
         return scores
 
 

@@ -87,7 +87,7 @@ def _cheapest(study: Study) -> Iterator[str]:
         return
     condition = f"is tied with #{best.number} and within {NEAR_THE_BEST:.0%} of its score"
     if cheapest is best:
-        yield f"No cheaper variant {condition}. #{best.number} {_costs(best)}."
+        yield f"No cheaper variant scores within {NEAR_THE_BEST:.0%} of the best. #{best.number} {_costs(best)}."
     else:
         yield f"The cheapest variant that {condition} is {_name(cheapest)}, which scores {cheapest.gap:.3f} less."
         yield f"#{cheapest.number} {_costs(cheapest)}. #{best.number} {_costs(best)}."
@@ -141,7 +141,7 @@ def _seed_noise(study: Study) -> Iterator[str]:
 
 def _caveats(study: Study) -> Iterator[str]:
     all_frozen = all(variant.config.get("backbone.frozen") for variant in study.scored)
-    if study.noise and len(study.scored) > 1 and all_frozen:
+    if study.noise and all_frozen and any(key.startswith(("anchors", "experiment")) for key in study.keys):
         yield "The backbone was frozen. Training it can change the order of variants that differ only in k or box size."
     yield from cap_notes(*(run.metrics for variant in study.scored for run in variant.finished))
 

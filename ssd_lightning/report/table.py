@@ -27,6 +27,7 @@ def table_rows(study: Study) -> list[dict[str, Any]]:
     """Returns a row for each variant, with the best first. A column in which no variant has a value is left out."""
     promoted = ranking_before_promotion(study.variants)
     has_seeds = any(len(variant.runs) > 1 for variant in study.variants)
+    all_finished = all(variant.status == "finished" for variant in study.variants)
     rows = []
     for variant in study.ranked:
         last_epoch = variant.history[-1] if variant.history else {}
@@ -47,7 +48,7 @@ def table_rows(study: Study) -> list[dict[str, Any]]:
             "positives per object": last_epoch.get("train/positives_per_object"),
             "seeds": len(variant.finished) if has_seeds else None,
             "reused runs": sum(run.reused is not None for run in variant.runs) or None,
-            "status": None if variant.status == "finished" else variant.status,
+            "status": None if all_finished else variant.status,
         }
         rows.append(row)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ssd_lightning.config import Config, build, ranks
-from ssd_lightning.errors import UserError, describe
+from ssd_lightning.errors import UserError, describe, listing
 from ssd_lightning.report.page import write_report
 from ssd_lightning.report.study import Study
 from ssd_lightning.report.terminal import ranked_table
@@ -71,6 +71,10 @@ class Sweep(ExitStack):
         for run in runs:
             if run.status != "finished":
                 say(f"{run.name} {run.status}: {run.error}")
+        if any(run.status == "failed" for run in runs):
+            logs = sorted(self.out.glob("groups/*/worker.log"))
+            if with_errors := [str(log) for log in logs if b"Traceback" in log.read_bytes()]:
+                say(f"Tracebacks: {listing(with_errors, 3)}")
         if self.single and runs[0].status == "finished":
             say(*self.command.summary(runs[0]), f"Results: {self.out / 'metrics.json'}", sep="\n")
             if runs[0].reused:

@@ -3,7 +3,6 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from types import MappingProxyType
 from typing import ClassVar, Literal, NamedTuple
 
 import torch
@@ -35,7 +34,7 @@ class LossTerms(NamedTuple):
     classes: Tensor
     boxes: Tensor
     weight: Tensor
-    extra: Mapping[str, Tensor] = MappingProxyType({})
+    extra: Mapping[str, Tensor] = {}
 
     def by_name(self) -> dict[str, Tensor]:
         """Returns every term of the loss: "class", "box", and then the extra ones."""

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ssd_lightning.errors import UserError
 from ssd_lightning.evaluation import Scorer
 from ssd_lightning.evaluation.metric import MeanLoss
 from ssd_lightning.model import (
@@ -168,6 +169,13 @@ class Member(nn.Module):
     def start_epoch(self, device: torch.device) -> None:
         self.totals.reset(device)
         self.training_metrics = {}
+
+    def check_gradients(self) -> None:
+        """Raises if the backward pass has not reached one of the head's extra outputs, which would never learn."""
+        for name, predictors in self.head.extra.items():
+            trainable = [weight for weight in predictors.parameters() if weight.requires_grad]
+            if trainable and all(weight.grad is None for weight in trainable):
+                raise UserError(f"No loss depends on the head's output {name!r}: use it in the method extra_losses.")
 
     def stop_if_diverged(self) -> None:
         """Stops if a loss of this epoch was not finite. Finding that out waits for the device."""

@@ -242,6 +242,10 @@ class SSDModule(pl.LightningModule):
         return loss
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
+        if self.global_step == 0:
+            for network in self.steps.active:
+                with self.steps.isolating(network):
+                    network.member.check_gradients()
         # Even with a gradient of zero, momentum and weight decay would move a stopped member's weights.
         for weight in self.steps.stopped_weights():
             weight.grad = None

@@ -7,14 +7,15 @@ from pathlib import Path
 import pytest
 
 from ssd_lightning.config import label, target_of
-from tests.helpers import TINY, composed, metrics, voc_object, write_coco, write_voc
+from tests.helpers import TINY, composed, metrics, quick_and_slow, voc_object, write_coco, write_voc
 
 CONF = Path(str(files("ssd_lightning.conf")))
 CHOICES = sorted(f"{path.parent.name}={path.stem}" for path in CONF.glob("*/*.yaml"))
+HEAVY = ("experiment=ssd", "experiment=fast", "experiment=tutorial", "anchors=ssd", "backbone=", "data=voc0712")
 ONE_STEP = ("trainer.max_steps=1", "trainer.limit_val_batches=1", "data.batch_size=2", "backbone.pretrained=false")
 
 
-@pytest.mark.parametrize("choice", CHOICES)
+@pytest.mark.parametrize("choice", quick_and_slow(CHOICES, quick=lambda choice: not choice.startswith(HEAVY)))
 def test_a_choice_takes_a_training_step(ssd, tmp_path, choice):
     group = choice.partition("=")[0]
     small = ["logger=csv"] if group == "experiment" else [text for text in TINY if not text.startswith(group)]

@@ -121,6 +121,7 @@ def test_help_fits_a_screen_and_shows_examples(ssd, command):
         ("train -m matcher=ssd,atss matcher.cells=3 matcher.treshold=0.4,0.5", "matcher.treshold is not a setting"),
         ("train experiment=ssd300 trainer.max_epoch=1", "did you mean trainer.max_epochs?"),
         ("eval checkpoint=voc data.root=. nms.iuo=0.5", "nms.iuo is not a setting"),
+        ("eval checkpoint=voc +data=voc07", "takes no choice of data"),
         ("anchors fitt=true", "did you mean fit?"),
         ("predict sourse=a.jpg", "did you mean source?"),
         ("export checkpont=run", "did you mean checkpoint?"),

@@ -203,6 +203,7 @@ def test_clearing_it_during_a_training_changes_nothing_but_the_time(ssd):
     assert_same(weights("o"), weights("kept"))
 
 
+@pytest.mark.slow
 def test_a_killed_filling_is_resumed_and_two_commands_share_one(ssd):
     slow = (*WHOLE, "data.size=256", "trainer.max_epochs=1")
     killed = Command("train", *slow, "out=a")

@@ -203,6 +203,7 @@ def test_torchvisions_coco_weights_come_by_name_with_cocos_classes(monkeypatch, 
     assert (categories["person"], categories["stop sign"], categories["toothbrush"], len(requests)) == (1, 13, 90, 2)
 
 
+@pytest.mark.slow
 def test_the_shipped_detector_finds_the_known_objects_of_a_photograph(voc_mini):
     from ssd_lightning.boxes import iou
     from ssd_lightning.data import Catalog

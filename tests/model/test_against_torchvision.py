@@ -55,6 +55,7 @@ def test_the_presets_have_their_layers(saved):
     assert (config["head"], config["anchors"]["grids"]) == (preset["head"], preset["anchors"]["grids"])
 
 
+@pytest.mark.slow
 def test_a_detector_from_their_file_finds_what_their_model_does(saved, pair):
     theirs, images = saved[0], pair[3]
     found, [expected] = Detector(saved[1], bfloat16=False, score=theirs.score_thresh)(images[0]), theirs(images[:1])

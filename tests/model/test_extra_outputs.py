@@ -9,7 +9,7 @@ from ssd_lightning.model import NMS, Anchors, FusedHead, MapShape, MultiScaleHea
 from ssd_lightning.settings import component
 from ssd_lightning.training import Recipe
 from ssd_lightning.training.fine_tuning import load_head
-from tests.helpers import assert_same
+from tests.helpers import TINY, assert_same
 
 FEATURE_MAPS = {0: torch.randn(2, 6, 4, 4, generator=torch.Generator().manual_seed(0))}
 CLASSES = ["cat", "dog"]
@@ -117,3 +117,13 @@ def test_fine_tuning_loads_the_outputs_that_the_checkpoint_has(old, new, reiniti
     assert load_head(checkpoint, config, head, CLASSES) == reinitialised
     for key, tensor in head.state_dict().items():
         assert_same(tensor, initial[key] if reinitialised and key.startswith("extra.") else stored[key])
+
+
+class Unlearned(FusedHead):
+    def extra_outputs(self):
+        return {"centerness": 1}
+
+
+def test_an_output_that_no_loss_depends_on_is_refused(ssd):
+    said = ssd("train", *TINY, f"head._target_={__name__}.Unlearned", status=2).err
+    assert "No loss depends on the head's output 'centerness'" in said

@@ -10,9 +10,17 @@ import torch
 from tests.helpers import TINY, assert_same, assert_same_sweeps, metrics, table, weights
 
 LIGHTNING = "_target_:pytorch_lightning.callbacks"
-# At the lowest rate the loss never falls by 0.1, so that variant stops after its second validation.
-EARLY_STOPPING = f"trainer.callbacks=[{{{LIGHTNING}.EarlyStopping,monitor:val/loss,patience:1,min_delta:0.1}}]"
-TWO_RATES = ("train", "-m", *TINY, "trainer.max_epochs=4", "ema=0.9", "optimizer.lr=1e-6,0.01")
+# At the lowest rate the loss never falls by 0.02, so that variant stops after its second validation.
+EARLY_STOPPING = f"trainer.callbacks=[{{{LIGHTNING}.EarlyStopping,monitor:val/loss,patience:1,min_delta:0.02}}]"
+TWO_RATES = (
+    "train",
+    "-m",
+    *TINY,
+    "trainer.max_epochs=4",
+    "ema=0.9",
+    "optimizer.lr=1e-6,0.01",
+    "trainer.precision=32-true",
+)
 
 
 def histories(out):
@@ -85,7 +93,7 @@ def test_a_training_that_a_callback_has_ended_does_not_go_on_after_a_resume(ssd,
     def interrupt(*args):
         raise KeyboardInterrupt
 
-    command = ("train", *TINY, "trainer.max_epochs=4", "optimizer.lr=1e-6", EARLY_STOPPING)
+    command = ("train", *TINY, "trainer.max_epochs=4", "optimizer.lr=1e-6", "trainer.precision=32-true", EARLY_STOPPING)
     with monkeypatch.context() as patch:
         patch.setattr("ssd_lightning.training.callbacks.recorder.Recorder.mark_trained", interrupt)
         ssd(*command, "out=interrupted", status=130)

@@ -1,11 +1,13 @@
 """The command as a process of its own, for tests that stop or kill it."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
 import uuid
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -18,7 +20,10 @@ class Command(subprocess.Popen):
         self.mark = uuid.uuid4().hex
         environment = os.environ | {"PYTHONPATH": str(ROOT), "TEST_MARK": self.mark}
         command = [sys.executable, "-m", "ssd_lightning", *map(str, arguments)]
-        super().__init__(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        # A shell's background job, which may be running these tests, ignores SIGINT and passes that on.
+        heed_sigint = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        super().__init__(command, env=environment, preexec_fn=heed_sigint, **output)
 
     def descendants(self):
         """All that it started, even those that have lost their parent."""

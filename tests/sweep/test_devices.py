@@ -19,7 +19,7 @@ def test_under_ddp_a_group_trains_each_job_once_and_as_it_would_alone(ssd):
     ssd(*command, "hydra/launcher=basic", "out=alone")
     assert_same_sweeps("together", "alone")
     for row in table("together/results.csv"):
-        assert [entry.get("epoch") for entry in offline_run(Path("together") / row["run"]).history] == [1, 2, None]
+        assert [entry.get("epoch") for entry in offline_run(Path("together") / row["run"]).history] == [1, 2]
 
 
 def test_a_backbone_with_unused_stages_trains_under_ddp_and_scores_as_in_one_process(ssd):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.helpers import TINY, assert_same, assert_same_sweeps, metrics, table, weights
+from tests.helpers import TINY, assert_same, assert_same_sweeps, metrics, quick_and_slow, table, weights
 from tests.runs.wandb_files import offline_run
 from tests.sweep.processes import Command, wait_until
 
@@ -43,7 +43,10 @@ def test_a_single_run_that_diverges_says_so(ssd):
     assert "diverged" in ssd("train", *TINY, "optimizer.lr=1e30", "out=o", status=1).out
 
 
-@pytest.mark.parametrize("how", ["trainer.devices=1", "trainer.devices=2", "hydra/launcher=basic"])
+@pytest.mark.parametrize(
+    "how",
+    quick_and_slow(["trainer.devices=1", "trainer.devices=2", "hydra/launcher=basic"], lambda how: how.endswith("1")),
+)
 @pytest.mark.parametrize("after", [2, pytest.param(3, marks=pytest.mark.slow)], ids=["training", "validation"])
 def test_a_users_class_that_raises_fails_its_variant_alone(ssd, fault, how, after):
     command = ("train", "-m", *FAULTY, how, "matcher.fault=error,null", f"matcher.after={after}", "out=o")
@@ -79,7 +82,7 @@ def test_when_a_worker_or_a_rank_dies_the_other_groups_finish_and_it_resumes(ssd
     assert_same(weights(folder(0)), weights(folder(1)))
 
 
-@pytest.mark.parametrize("how", ["memory", "oom_killer"])
+@pytest.mark.parametrize("how", ["memory", pytest.param("oom_killer", marks=pytest.mark.slow)])
 def test_a_group_that_runs_out_of_memory_is_split(ssd, fault, how):
     command = ("train", "-m", *FAULTY, f"matcher.fault={how}", "anchors.k=1,2,3,4")
     ssd(*command, "out=o")
@@ -133,7 +136,7 @@ def test_an_interrupted_group_resumes_even_if_the_sweep_has_grown(ssd, fault):
     assert statuses() == ["finished", "failed", "finished"]  # only the new one started from the beginning
 
 
-@pytest.mark.parametrize("kills", [3, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [1, pytest.param(20, marks=pytest.mark.slow)])
 def test_kill_9_at_random_moments_loses_nothing(ssd, kills):
     arguments = ["train", "-m", *TINY, "logger=wandb", "head.channels=96", "ema=0.9", f"trainer.max_epochs={2 * kills}"]
     arguments += ["anchors.k=1,3", "nms.iou=0.45,0.6", "seed=0,1", "data.workers=1"]

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from ssd_lightning import UserError, load_sweep, run_sweep
+from ssd_lightning.composition.composer import Composer
 from ssd_lightning.training import SSDMatcher
 from tests.helpers import TINY, assert_same_sweeps, table
 
@@ -26,7 +27,7 @@ before = state()
 study = ssd_lightning.run_sweep({overrides}, out="python")
 assert state() == before
 assert sorted(study.table()["anchors.k"]) == [1, 4]
-assert study.best.detector(trust=True).classes
+assert study.best.detector(trust=True).categories
 """
 
 
@@ -60,6 +61,12 @@ def test_a_mistake_raises_and_writes_nothing(tmp_path, monkeypatch, overrides, m
     with pytest.raises(UserError, match=message):
         run_sweep(overrides, tmp_path / "o")
     assert not (tmp_path / "o").exists()
+
+
+def test_out_may_be_null_or_start_with_a_tilde(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert Composer("train", ["out=null"]).out.parent.name == "outputs"
+    assert Composer("train", ["out=~/a ${b}"]).setting("hydra.sweep.dir") == f"{tmp_path}/a ${{b}}"
 
 
 def test_a_folder_that_is_no_sweep_is_refused(tmp_path):

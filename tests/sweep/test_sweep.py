@@ -13,6 +13,7 @@ from tests.helpers import (
     assert_same,
     assert_same_sweeps,
     metrics,
+    quick_and_slow,
     table,
     voc_object,
     weights,
@@ -26,7 +27,7 @@ def test_a_sweep_gives_what_its_jobs_give_one_by_one(ssd):
     said = ssd("train", "-m", *TINY, *GRID, "out=together").out
     ssd("train", "-m", *TINY, *GRID, "out=alone", "hydra/launcher=basic")
     assert "Trainings: 4. Groups: 1." in said
-    assert [len(list(Path(out).rglob("last.ckpt"))) for out in ("together", "alone")] == [1, 8]
+    assert [len(list(Path(out).rglob("last.ckpt"))) for out in ("together", "alone")] == [1, 4]
     assert_same_sweeps("together", "alone")
 
 
@@ -104,7 +105,7 @@ def test_the_best_epoch_is_kept_and_reported(ssd):
 
 def test_a_sweep_scored_on_test_names_no_winner(ssd):
     said = ssd("train", "-m", *TINY, "anchors.k=1,3", "data.val=test", "out=o").out
-    assert "the rows are not ranked" in said
+    assert "the variants are not ranked" in said
     assert "#" not in said
     run = f"o/{table('o/results.csv')[0]['run']}"
     assert "not ranked" in ssd("eval", "-m", f"checkpoint={run}", "nms.iou=0.3,0.6").out
@@ -130,7 +131,13 @@ def test_adding_an_nms_value_trains_nothing(ssd):
     assert_same_sweeps("o", "at-once")
 
 
-@pytest.mark.parametrize("name", ["josé", "photos (1)", "a=b", "it's", "x,y", "${HOME}", "[1]", "back\\", "2024"])
+@pytest.mark.parametrize(
+    "name",
+    quick_and_slow(
+        ["josé", "photos (1)", "a=b", "it's", "x,y", "${HOME}", "[1]", "back\\", "2024"],
+        lambda name: name in ("it's", "${HOME}"),
+    ),
+)
 def test_paths_need_no_quoting_beyond_the_shells(ssd, tmp_path, name):
     write_voc(tmp_path / name, dict.fromkeys("abcde", voc_object((1, 1, 50, 50))))
     ssd("train", "-m", *TINY, f"data.root={name}", "anchors.k=1,3", f"out=out {name}")
@@ -156,6 +163,7 @@ def test_real_sets_train_and_score(ssd, real, folder, monitor):
     assert metrics("scored").items() <= metrics("o").items()
 
 
+@pytest.mark.slow
 def test_workers_run_the_installed_package_and_not_one_in_the_current_folder(tmp_path):
     (tmp_path / "ssd_lightning").mkdir()
     (tmp_path / "ssd_lightning/__init__.py").write_text("open('imported', 'w')")

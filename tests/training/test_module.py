@@ -184,6 +184,7 @@ def test_ema_is_the_average_by_hand_and_is_what_gets_scored():
     assert module.members[0].head.locate[0].bias.equal(watch.trained[-1])
 
 
+@pytest.mark.slow
 def test_each_matcher_overfits_a_few_real_images(voc_mini):
     data = DetectionDataModule(voc_mini, size=128)
     dataset = data.dataset("train")

@@ -32,7 +32,7 @@ def scenes(**options):
 
 
 def all_images(data):
-    return {image for split in ("train", "val") for image in data.catalog.split(split).contents.tolist()}
+    return {image for split in ("train", "val") for image in data.catalog.split(split).content_hashes.tolist()}
 
 
 def test_a_saved_member_detects_scores_exports_and_trains_on(ssd):
