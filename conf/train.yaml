@@ -15,6 +15,7 @@ defaults:
   - _self_
   - experiment: null
 
+joint: false # variants share one backbone that trains: far cheaper, and an approximation
 ema: null # the decay of a moving average of the weights, such as 0.999
 
 monitor: null # val/voc07_map on VOC, val/map on COCO

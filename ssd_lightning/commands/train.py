@@ -102,9 +102,21 @@ def _write_results(training: Training, tracker: Tracker, evaluator: Evaluator, s
         epoch = training.save_best(run, evaluation["diagnosis"]["threshold"])
         metrics = {f"val/{name}": value for name, value in member.figures[nms_index].items()}
         metrics |= {"epoch": epoch, **evaluator.costs(member), "seconds": seconds}
+        if run.config.get("joint"):
+            metrics["joint_heads"] = len(tracker.group.trainings)
         run.write_metrics(metrics)
         pictures = evaluator.pictures(member, nms_index, tracker.loggers[run.identity].images)
         tracker.end(training, run, RunResult("finished", metrics, pictures, evaluator.data.classes))
+
+
+def _resolve_joint(config: Config) -> None:
+    """Checks `joint`, and turns it off where the backbone is frozen, since it changes nothing there."""
+    joint = config.get("joint", False)
+    if type(joint) is not bool:
+        raise UserError(f"joint should be true or false, not {joint!r}.")
+    config["joint"] = joint and not config["backbone"].get("frozen")
+    if config["joint"] and config["trainer"]["precision"] == "16-mixed":
+        raise UserError("Under 16-mixed the heads of joint=true would share one loss scale: use bf16-mixed or 32-true.")
 
 
 class _Splits(NamedTuple):
@@ -148,6 +160,7 @@ class Train(DetectorCommand):
         for key in ("schedule", "nms", "logger"):
             build(config[key], key)
         self._resolve_trainer(config, machine)
+        _resolve_joint(config)
         data = builders.build_data(config)
         check_length(config["trainer"])
         check_ranks(config, data.batch_size)

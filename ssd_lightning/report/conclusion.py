@@ -63,6 +63,8 @@ def _highest_score(study: Study) -> str:
 def _why_no_verdict(study: Study) -> str:
     if study.monitor.endswith("mean_best_iou"):
         return "These metrics come from the labels alone. Train the variants to see whether accuracy follows them."
+    if len({variant.joint for variant in study.scored}) > 1:
+        return "Some variants were trained jointly and some alone. Those scores do not compare, so there is no verdict."
     if all(variant.evaluations for variant in study.scored):
         return "The variants were not all scored on the same images by the same metric, so there is no verdict."
     return "Some runs have lost their evidence.json, so the noise is unknown and there is no verdict."
@@ -143,6 +145,11 @@ def _caveats(study: Study) -> Iterator[str]:
     all_frozen = all(variant.config.get("backbone.frozen") for variant in study.scored)
     if study.noise and all_frozen and any(key.startswith(("anchors", "experiment")) for key in study.keys):
         yield "The backbone was frozen. Training it can change the order of variants that differ only in k or box size."
+    if any(variant.joint for variant in study.scored):
+        yield (
+            "Variants were trained jointly on one backbone, which approximates training alone and can shrink their "
+            "differences. Train the leaders with joint=false, or use hydra/sweeper=race."
+        )
     yield from cap_notes(*(run.metrics for variant in study.scored for run in variant.finished))
 
     for key in study.version_keys:

@@ -164,11 +164,11 @@ class Study:
             variant.gap_noise = noise.least_difference(best_runs, runs)
             variant.verdict = WORSE if variant.gap > variant.gap_noise else TIED
 
-    def _scoring_conditions(self, variant: Variant) -> set[tuple[str, int]]:
-        """Returns the digests of the splits that its runs were scored on, each with its cap on detections."""
+    def _scoring_conditions(self, variant: Variant) -> set[tuple[str, int, bool]]:
+        """Returns what must be equal for a verdict: the split, the cap on detections, and joint training or not."""
         has_cap = "/voc" not in self.monitor
         return {
-            (evaluation["split"], detection_cap(run.metrics) if has_cap else 0)
+            (evaluation["split"], detection_cap(run.metrics) if has_cap else 0, variant.joint)
             for run, evaluation in zip(variant.finished, variant.evaluations, strict=True)
         }
 

@@ -131,6 +131,11 @@ class Variant:
         """Whether its runs are trainings, whose scores depend on their seeds."""
         return "optimizer._target_" in self.config
 
+    @property
+    def joint(self) -> bool:
+        """Whether it was trained on one backbone with other variants."""
+        return self.metrics.get("joint_heads", 1) > 1
+
     @cached_property
     def metrics(self) -> Metrics:
         """The mean of each metric over its finished runs."""

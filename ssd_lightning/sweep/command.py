@@ -16,7 +16,7 @@ from ssd_lightning.report.terminal import metrics_table
 from ssd_lightning.runs.folder import Run
 from ssd_lightning.runs.provenance import NO_EFFECT, Provenance
 from ssd_lightning.sweep.devices import Machine
-from ssd_lightning.sweep.jobs import TRAINING_KEYS, Job
+from ssd_lightning.sweep.jobs import OPTIONAL_TRAINING_KEYS, REQUIRED_TRAINING_KEYS, Job
 
 T = TypeVar("T")
 
@@ -31,8 +31,8 @@ class Command(ABC):
         notes: What the user should know about the data.
     """
 
-    optional_keys: ClassVar[tuple[str, ...]] = ("cuda_graphs",)
-    required_keys: ClassVar[tuple[str, ...]] = tuple(key for key in TRAINING_KEYS if key != "cuda_graphs")
+    required_keys: ClassVar[tuple[str, ...]] = REQUIRED_TRAINING_KEYS
+    optional_keys: ClassVar[tuple[str, ...]] = OPTIONAL_TRAINING_KEYS
     work: ClassVar[Callable[..., None]]
     in_process: ClassVar[bool] = False
 

@@ -9,10 +9,12 @@ from ssd_lightning.config import Config, label, settings_of, unknown_key, withou
 from ssd_lightning.errors import UserError
 from ssd_lightning.runs.provenance import Provenance
 
-TRAINING_KEYS = (
+REQUIRED_TRAINING_KEYS = (
     *("data", "augment", "backbone", "head", "anchors", "matcher", "coder", "loss", "optimizer", "schedule"),
-    *("ema", "nms", "monitor", "trainer", "logger", "seed", "checkpoint", "trust", "cuda_graphs"),
+    *("ema", "nms", "monitor", "trainer", "logger", "seed", "checkpoint", "trust"),
 )
+OPTIONAL_TRAINING_KEYS = ("cuda_graphs", "joint")  # which the config of an earlier version's run lacks
+TRAINING_KEYS = (*REQUIRED_TRAINING_KEYS, *OPTIONAL_TRAINING_KEYS)
 
 
 @dataclass
@@ -73,6 +75,8 @@ def _unread_part(config: Config, top_level_keys: Sequence[str], key: str) -> tup
         and (config["backbone"].get("frozen") or not (config["backbone"].get("pretrained") or config["checkpoint"]))
     ):
         return key, UserError(f"{key} is for a pretrained backbone that is trained: add backbone.frozen=false.")
+    if key == "joint" and config.get("joint") is True and config["backbone"].get("frozen"):
+        return key, UserError("joint=true is for a backbone that is trained: add backbone.frozen=false, or remove it.")
     node: Any = config
     known: Sequence[str] | None = top_level_keys
     prefix = ""

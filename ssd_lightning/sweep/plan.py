@@ -11,14 +11,15 @@ from ssd_lightning.config import Config, without
 
 T = TypeVar("T")
 
-MEMBER_KEYS = ("anchors", "head", "matcher", "coder", "loss", "ema", "optimizer.lr", "optimizer.weight_decay")
+JOINT_KEYS = ("anchors", "head", "matcher", "coder", "loss")
+MEMBER_KEYS = (*JOINT_KEYS, "ema", "optimizer.lr", "optimizer.weight_decay")
 _MOST_TRAINED_BACKBONES = 4  # in a group, where each has its own weights, optimizer state and activations
 
 
 def plan(
     configs: Sequence[Config], largest: int, slots: Callable[[Config], int] = lambda _: 1
 ) -> list[list[list[int]]]:
-    """Groups of trainings, each training a list of the jobs (by their place in `configs`) that differ only in `nms`.
+    """Returns groups of trainings. A training is the indices of the `configs` that differ only in `nms`.
 
     Args:
         largest: The most trainings in a group.
@@ -28,8 +29,10 @@ def plan(
     shareable = _alike(trainings, lambda jobs: _shared(configs[jobs[0]]))
     parts = [math.ceil(len(alike) / _largest(configs[alike[0][0]], largest)) for alike in shareable]
     at_once = min(map(slots, configs), default=1)
-    while sum(parts) % at_once:
-        fullest = max(range(len(parts)), key=lambda index: len(shareable[index]) / parts[index])
+    # A joint group is not split for idle devices: each part would train a backbone, and the results would change.
+    divisible = [index for index, alike in enumerate(shareable) if not configs[alike[0][0]].get("joint")]
+    while divisible and sum(parts) % at_once:
+        fullest = max(divisible, key=lambda index: len(shareable[index]) / parts[index])
         if parts[fullest] == len(shareable[fullest]):
             break
         parts[fullest] += 1
@@ -39,6 +42,8 @@ def plan(
 
 def _shared(config: Config) -> Config:
     """Returns the settings that trainings must agree on to be a group."""
+    if config.get("joint"):
+        return without(config, "nms", *JOINT_KEYS)
     trainer = config.get("trainer", {})
     # Trained backbones share only their loader. That is what limits a GPU, but on a CPU it is the smaller part.
     worthwhile = "optimizer" in config and (_is_frozen(config) or trainer.get("accelerator") == "cuda")
@@ -61,7 +66,8 @@ def _is_early_stopping(callback: object) -> bool:
 
 
 def _largest(config: Config, group_size: int) -> int:
-    return group_size if _is_frozen(config) else min(group_size, _MOST_TRAINED_BACKBONES)
+    shares_backbone = _is_frozen(config) or config.get("joint")
+    return group_size if shares_backbone else min(group_size, _MOST_TRAINED_BACKBONES)
 
 
 def _is_frozen(config: Config) -> bool:

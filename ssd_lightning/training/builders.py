@@ -71,6 +71,7 @@ def build_module(configs: Sequence[Config], data: DetectionDataModule) -> SSDMod
         data.catalog.scoring,
         seed=shared["seed"],
         cuda_graphs=shared.get("cuda_graphs", False),
+        joint=shared.get("joint", False),
     )
     if checkpoint := starting_checkpoint(shared):
         for config, member in zip(configs, module.members, strict=True):

@@ -1,6 +1,7 @@
 """An exponential moving average (EMA) of weights."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +31,23 @@ class EMA(nn.Module):
             weight.copy_(average)
             average.copy_(held)
         self.is_applied = applied
+
+
+def averaged_tensors(parts: Sequence[nn.Module]) -> list[Tensor]:
+    """Returns the parameters and buffers of these modules that a moving average follows."""
+    weights = [weight for part in parts for weight in part.parameters() if weight.requires_grad]
+    return [*weights, *(buffer for part in parts for buffer in part.buffers() if buffer.is_floating_point())]
+
+
+@contextmanager
+def averages_applied(averaged: Iterable[tuple[EMA, list[Tensor]]]) -> Iterator[None]:
+    """Gives the weights their averages for a while, unless they have them already."""
+    with ExitStack() as undo:
+        for ema, weights in averaged:
+            if not ema.is_applied:
+                ema.set_applied(weights, True)
+                undo.callback(ema.set_applied, weights, False)
+        yield
 
 
 @torch.no_grad()

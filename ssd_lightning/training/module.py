@@ -25,8 +25,9 @@ from ssd_lightning.training.batchnorm import restore_fused_activations, tolerati
 from ssd_lightning.training.callbacks.early_stopping import early_stopping_by_member
 from ssd_lightning.training.clipping import clip_by_norm
 from ssd_lightning.training.depthwise import speed_up_depthwise
-from ssd_lightning.training.ema import update_averages
+from ssd_lightning.training.ema import EMA, averaged_tensors, averages_applied, update_averages
 from ssd_lightning.training.graphed_steps import GraphedSteps
+from ssd_lightning.training.joint import JointSteps
 from ssd_lightning.training.member import Member, Recipe
 from ssd_lightning.training.saving import metadata_of
 from ssd_lightning.training.schedules import Cosine, Schedule
@@ -49,6 +50,7 @@ class SSDModule(pl.LightningModule):
         nms: The NMS of evaluation and prediction.
         seed: Decides the members' initial weights and dropout.
         cuda_graphs: On a CUDA device, replay each step as a graph, which launches far fewer operations.
+        joint: Let the members train one backbone together, which is far cheaper and only approximates training alone.
 
     Attributes:
         members: One for each recipe.
@@ -65,11 +67,15 @@ class SSDModule(pl.LightningModule):
         nms: NMS = NMS(),
         seed: int = 0,
         cuda_graphs: bool = False,
+        joint: bool = False,
     ) -> None:
         super().__init__()
         recipes = [recipes] if isinstance(recipes, Recipe) else recipes
         if len({replace(recipe.optimizer, lr=1, weight_decay=0) for recipe in recipes}) > 1:
             raise UserError("The recipes' optimizers may differ only in lr and weight_decay: train them one by one.")
+        self.joint = joint and not backbone.frozen
+        if self.joint and len({(recipe.optimizer, recipe.ema) for recipe in recipes}) > 1:
+            raise UserError("Recipes that train one backbone jointly need the same optimizer and ema.")
         self.backbone = backbone
         self.schedule = schedule
         self.seed = seed
@@ -81,7 +87,8 @@ class SSDModule(pl.LightningModule):
             member.use_nms([nms])
             self.members.append(member)
         self.group = nn.ModuleList(self.members)
-        self.backbone_copies = nn.ModuleList([] if backbone.frozen else [copy.deepcopy(backbone) for _ in recipes[1:]])
+        self.backbone_copies = self._copy_backbone()
+        self.joint_ema: EMA | None = None  # of a jointly trained backbone
         self.last_scored: list[Member] = []
         self._memory_format = torch.contiguous_format
         self._precision = "32-true"
@@ -98,14 +105,18 @@ class SSDModule(pl.LightningModule):
         """The members that `trainer.validate` and `trainer.test` score, including those that finished early."""
         return [member for member in self.members if member.is_healthy and member.nms_configs]
 
+    @property
+    def shares_backbone(self) -> bool:
+        return self.backbone.frozen or self.joint
+
     def backbone_of(self, member: Member) -> Backbone:
-        """Returns the frozen backbone that all the members share, or the member's own."""
+        """Returns the backbone that all the members share, or the member's own."""
         backbones: list[Any] = [self.backbone, *self.backbone_copies]
-        return self.backbone if self.backbone.frozen else backbones[self.members.index(member)]
+        return self.backbone if self.shares_backbone else backbones[self.members.index(member)]
 
     def forward(self, images: Tensor) -> list[Predictions]:
         """Returns each member's predictions for uint8 images of the backbone's size."""
-        shared = self.extract(images) if self.backbone.frozen else None
+        shared = self.extract(images) if self.shares_backbone else None
         return [member.head(shared or self.extract(images, member)) for member in self.members]
 
     def extract(self, images: Tensor, member: Member | None = None) -> FeatureMaps:
@@ -126,6 +137,8 @@ class SSDModule(pl.LightningModule):
         """Starts each member's moving average again, from the weights as they are now."""
         for member in self.members:
             member.start_averaging(self._network(member).averaged)
+        if self.joint and (decay := self.members[0].recipe.ema):
+            self.joint_ema = EMA(averaged_tensors([self.backbone]), decay)
 
     # Saving and loading one member
 
@@ -146,12 +159,15 @@ class SSDModule(pl.LightningModule):
 
     def save_member(self, member: Member, path: Path, metadata: ModelMetadata, epoch: int) -> None:
         """Saves the weights that the member is scored with, under this metadata."""
-        with self._network(member).averaged_weights():
+        with averages_applied(self._averages([self._network(member)])):
             backbone = self._hub_checksum or self.backbone_of(member).state_dict()
             Checkpoint(**vars(metadata), epoch=epoch, head=member.head.state_dict(), backbone=backbone).save(path)
 
     def load_member(self, member: Member, checkpoint: Checkpoint) -> None:
         """Gives the member the weights that `save_member` saved, to be scored."""
+        if self.joint:  # each member's best epoch has its own backbone
+            self.joint, self.joint_ema = False, None
+            self.backbone_copies = self._copy_backbone()
         member.load_head(checkpoint.head)
         if not isinstance(checkpoint.backbone, str):
             self.backbone_of(member).load_state_dict(checkpoint.backbone)
@@ -186,7 +202,9 @@ class SSDModule(pl.LightningModule):
     def steps(self) -> EagerSteps:
         """The runner of the steps. It is made at the first step, when the module is on its device."""
         networks = [self._network(member) for member in self.members]
-        shared = self._features() if self.backbone.frozen else None
+        shared = self._features() if self.shares_backbone else None
+        if self.joint:
+            return JointSteps(networks, shared)
         # A loss scaler must scale the loss before the backward pass, but a graph runs both passes in one replay.
         if self.cuda_graphs and self.device.type == "cuda" and self.trainer.precision != "16-mixed":
             return GraphedSteps(networks, shared, self.trainer)
@@ -195,7 +213,7 @@ class SSDModule(pl.LightningModule):
     def configure_optimizers(self) -> Any:
         groups = [group for member in self.members for group in member.recipe.optimizer.groups(member.head)]
         if not self.backbone.frozen:
-            for member in self.members:
+            for member in self.members[:1] if self.joint else self.members:
                 groups += member.recipe.optimizer.groups(self.backbone_of(member), self.backbone.pretrained)
         # Under a loss scaler a fused optimizer unscales the gradients itself, too late for clipping.
         fused = self.device.type in ("cpu", "cuda") and self.trainer.precision != "16-mixed"
@@ -233,7 +251,7 @@ class SSDModule(pl.LightningModule):
         seed = StepSeed(self.seed, self.current_epoch, batch_idx, self.global_rank)
         images = len(batch.targets)
         with tolerating_single_values(self) if images == 1 else nullcontext():
-            losses = self.steps.train(self.steps.active, self.steps.with_shared_features(batch), seed)
+            losses = self.steps.training_step(batch, seed)
         if self.trainer.world_size > 1:  # DDP waits for a gradient of every parameter
             losses += [0 * weight.sum() for weight in self.steps.stopped_weights()]
         loss = sum(losses[1:], losses[0]) if losses else torch.zeros((), device=self.device, requires_grad=True)
@@ -255,7 +273,7 @@ class SSDModule(pl.LightningModule):
     ) -> None:
         if not gradient_clip_val:
             return
-        by_member = [network.weights for network in self.steps.active]
+        by_member = self.steps.weights_to_clip()
         if gradient_clip_algorithm == "value":
             nn.utils.clip_grad_value_([weight for weights in by_member for weight in weights], gradient_clip_val)
         else:
@@ -264,8 +282,7 @@ class SSDModule(pl.LightningModule):
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)
-        averaged = [(network.member.ema, network.averaged) for network in self.steps.active if network.member.ema]
-        update_averages(averaged, self.global_step)
+        update_averages(self._averages(self.steps.active), self.global_step)
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
         # Looking at a loss waits for the device, so it is done once an epoch. Until then a member that
@@ -362,7 +379,7 @@ class SSDModule(pl.LightningModule):
         return BackboneFeatures(self.backbone_of(readers[0]), taps, self._memory_format)
 
     def _network(self, member: Member) -> Network:
-        return Network(member, None if self.backbone.frozen else self._features(member))
+        return Network(member, None if self.shares_backbone else self._features(member))
 
     def _members_to_score(self) -> list[Member]:
         """Returns the members that this evaluation scores. During a fit, one that has stopped has nothing new."""
@@ -376,10 +393,18 @@ class SSDModule(pl.LightningModule):
             prefix = f"{self.members.index(member)}/{split}"
             self.log_dict({f"{prefix}/{name}": value for name, value in metrics.items() if "/" not in name})
 
+    def _copy_backbone(self) -> nn.ModuleList:
+        """Returns a backbone for each member after the first, unless they share one."""
+        return nn.ModuleList([] if self.shares_backbone else [copy.deepcopy(self.backbone) for _ in self.members[1:]])
+
+    def _averages(self, networks: Sequence[Network]) -> list[tuple[EMA, list[Tensor]]]:
+        """Returns the moving averages that these networks compute with, each with the weights that it follows."""
+        averages = [(network.member.ema, network.averaged) for network in networks if network.member.ema]
+        return [*averages, (self.joint_ema, averaged_tensors([self.backbone]))] if self.joint_ema else averages
+
     def _apply_averages(self, applied: bool) -> None:
-        for member in self.members:
-            if member.ema:
-                member.ema.set_applied(self._network(member).averaged, applied)
+        for ema, weights in self._averages([self._network(member) for member in self.members if member.ema]):
+            ema.set_applied(weights, applied)
 
     def _repair_batchnorm(self) -> None:
         restore_fused_activations(self)

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from ssd_lightning.model import Backbone
 from ssd_lightning.model.warp import warp
 from ssd_lightning.randomness import seeded
 from ssd_lightning.structures import Batch, FeatureMaps, Targets
+from ssd_lightning.training.ema import averaged_tensors
 from ssd_lightning.training.match import SharedTargets
 from ssd_lightning.training.member import Member, StopReason
 from ssd_lightning.training.totals import StepTotals, add_steps
@@ -44,7 +45,7 @@ class BackboneFeatures(nn.Module):
 
 
 class Network(nn.Module):
-    """A network is all that one member trains: its head, and its own backbone unless the group shares a frozen one.
+    """A network is all that one member trains: its head, and its own backbone unless the group shares one.
 
     Attributes:
         weights: Its parameters.
@@ -58,8 +59,7 @@ class Network(nn.Module):
         parts = [member.head, features] if features else [member.head]
         # Listed once: walking the modules of a large group would take longer than its step.
         self.weights = [parameter for part in parts for parameter in part.parameters()]
-        buffers = [buffer for part in parts for buffer in part.buffers() if buffer.is_floating_point()]
-        self.averaged: list[Tensor] = [*(weight for weight in self.weights if weight.requires_grad), *buffers]
+        self.averaged = averaged_tensors(parts)
 
     def forward(self, batch: Batch) -> tuple[Tensor, StepTotals]:
         """Returns what `Member.training_loss` does. The batch's boxes are fractions of the image."""
@@ -67,16 +67,6 @@ class Network(nn.Module):
 
     def feature_maps(self, batch: Batch) -> FeatureMaps:
         return self.features(batch) if self.features else batch.maps or {}
-
-    @contextmanager
-    def averaged_weights(self) -> Iterator[None]:
-        """Gives it its averaged weights for a while, if the member has a moving average."""
-        ema = self.member.ema
-        with ExitStack() as undo:
-            if ema and not ema.is_applied:
-                ema.set_applied(self.averaged, True)
-                undo.callback(ema.set_applied, self.averaged, False)
-            yield
 
 
 class StepSeed(NamedTuple):
@@ -92,7 +82,7 @@ class EagerSteps:
     """Runs the steps of a group's members one after another.
 
     Args:
-        shared: The frozen backbone that all of them read, if there is one.
+        shared: The backbone that all of them read, if there is one.
     """
 
     def __init__(self, networks: Sequence[Network], shared: BackboneFeatures | None) -> None:
@@ -107,19 +97,28 @@ class EagerSteps:
         return [weight for network in self.networks if not network.member.is_active for weight in network.weights]
 
     def with_shared_features(self, batch: Batch) -> Batch:
-        """Returns the batch with the frozen backbone's feature maps in place of its images, if there is one."""
+        """Returns the batch with the shared backbone's feature maps in place of its images, if there is one."""
         return Batch(None, batch.targets, self.shared(batch)) if self.shared else batch
 
-    def train(self, networks: Sequence[Network], batch: Batch, seed: StepSeed) -> list[Tensor]:
+    def weights_to_clip(self) -> list[list[nn.Parameter]]:
+        """Returns the sets of weights whose gradients are clipped by a norm of their own."""
+        return [network.weights for network in self.active]
+
+    def training_step(self, batch: Batch, seed: StepSeed) -> list[Tensor]:
         """Returns losses whose sum is the group's, and adds the step to each member's `totals`."""
+        return self.train(self.active, self.with_shared_features(batch), seed)
+
+    def train(self, networks: Sequence[Network], batch: Batch, seed: StepSeed) -> list[Tensor]:
         batch = batch._replace(targets=targets_for_matching(batch.targets))
-        losses = []
-        for network in networks:
-            with self.isolating(network), seeded(*seed, 1, device=batch.targets.boxes.device):
-                loss, totals = network(batch)
-                add_steps([(network.member.totals, totals)])
-                losses.append(loss)
-        return losses
+        return [loss for network in networks for loss in self.train_one(network, batch, seed)]
+
+    def train_one(self, network: Network, batch: Batch, seed: StepSeed) -> list[Tensor]:
+        """Returns a list with one member's loss, or an empty one if the member fails."""
+        with self.isolating(network), seeded(*seed, 1, device=batch.targets.boxes.device):
+            loss, totals = network(batch)
+            add_steps([(network.member.totals, totals)])
+            return [loss]
+        return []
 
     def evaluate(self, networks: Sequence[Network], batch: Batch) -> None:
         """Adds the batch to each member's evaluation."""
