@@ -1,8 +1,10 @@
 """Sweeps from Python. The command line runs its jobs through `run_command` too."""
 
 from collections.abc import Sequence
+from itertools import islice
 from os import PathLike
 from pathlib import Path
+from statistics import fmean
 
 from ssd_lightning.composition.composer import Composer
 from ssd_lightning.composition.overrides import quoted
@@ -11,8 +13,10 @@ from ssd_lightning.config import build
 from ssd_lightning.errors import UserError
 from ssd_lightning.process import quiet_lightning
 from ssd_lightning.report.study import Study
+from ssd_lightning.runs.folder import Run
 from ssd_lightning.sweep.command import Command
 from ssd_lightning.sweep.executor import Executor
+from ssd_lightning.sweep.jobs import Job
 from ssd_lightning.sweep.local import LocalExecutor
 from ssd_lightning.sweep.sweep import Sweep
 
@@ -54,19 +58,32 @@ def run_command(command: Command, composer: Composer) -> bool:
     single, reuse, dry_run = not composer.multirun, composer.flag("reuse"), bool(composer.flag("dry_run"))
     with quiet_lightning(), Sweep(command, _executor(composer), composer.out, single, reuse, dry_run) as sweep:
 
-        def launch(batch: Sequence[Sequence[str]]) -> list[float]:
-            runs = sweep.launch([composer.job(overrides, command) for overrides in batch])
-            if dry_run and composer.searches:
+        def jobs_of(overrides: Sequence[str]) -> list[Job]:
+            job = composer.job(overrides, command)
+            return [job] if single else job.for_each_fold()
+
+        def score(batch: Sequence[Sequence[str]]) -> list[float]:
+            trials = [jobs_of(overrides) for overrides in batch]
+            runs = iter(sweep.launch([job for jobs in trials for job in jobs]))
+            if dry_run:
                 raise UserError("dry_run=true stops a search after its first batch: remove it to train.")
-            # A run that did not finish scores as one that detects nothing.
-            return [run.metrics.get(run.config.get("monitor", ""), 0.0) for run in runs]
+            return [fmean(map(_score, islice(runs, len(jobs)))) for jobs in trials]
 
         with composer.calling_callbacks():
             if composer.searches:
-                run_sweeper(composer.context, composer.master, composer.typed, launch)
+                run_sweeper(composer.context, composer.master, composer.typed, score)
             else:
-                launch(composer.grid())
+                jobs = [job for overrides in composer.grid() for job in jobs_of(overrides)]
+                if sweeper := composer.own_sweeper():
+                    sweeper.run(jobs, sweep)
+                else:
+                    sweep.launch(jobs)
         return dry_run or sweep.report()
+
+
+def _score(run: Run) -> float:
+    """Returns what a search maximises. A run that did not finish scores as one that detects nothing."""
+    return run.metrics.get(run.config.get("monitor", ""), 0.0)
 
 
 def _executor(composer: Composer) -> Executor:

@@ -7,6 +7,8 @@ val: val
 test: test
 holdout: null # a fifth of the training images, and at most 500
 group_by: null # folder, or a regular expression that finds a clip or a patient in a file's name
+folds: null # such as 5, to cross-validate on the training and validation images together
+fold: null # a sweep trains every fold
 seed: 0
 fraction: 1.0
 keep: null # every class

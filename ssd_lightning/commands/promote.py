@@ -20,7 +20,7 @@ _DEFAULTS = (
 )
 _INHERITED = (
     *("seed", "checkpoint", "data", "data.root", "data.train", "data.val"),
-    *("data.holdout", "data.seed", "data.group_by"),
+    *("data.holdout", "data.seed", "data.group_by", "data.folds", "data.fold"),
 )
 
 
@@ -72,7 +72,9 @@ class Promote(Train):
 
     def check_files(self, job: Job) -> str:
         variant, run = self.parents[job.config["checkpoint"]]
-        seed = {"seed": job.config["seed"]} if len(variant.finished) > 1 else {}
-        job.swept = {"from": variant.name} | seed | without(job.swept, "checkpoint")
+        replicate = {"seed": job.config["seed"]} if len(variant.finished_seeds) > 1 else {}
+        if (fold := job.config["data"].get("fold")) is not None:
+            replicate["data.fold"] = fold
+        job.swept = {"from": variant.name} | replicate | without(job.swept, "checkpoint")
         job.before = run.metrics.get(job.config["monitor"])
         return super().check_files(job)

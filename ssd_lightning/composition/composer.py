@@ -29,7 +29,7 @@ from ssd_lightning.composition.overrides import (
     without_glob,
 )
 from ssd_lightning.composition.yaml_files import check_top_level, load_choice
-from ssd_lightning.config import Config, without
+from ssd_lightning.config import Config, build, without
 from ssd_lightning.errors import UserError, suggest
 from ssd_lightning.files import digest
 from ssd_lightning.runs.folder import new_out
@@ -103,8 +103,8 @@ class Composer:
     @property
     def searches(self) -> bool:
         """Whether a sweeper plugin chooses the jobs, batch by batch. Otherwise they are those of `grid`."""
-        plugin = self.master.hydra.sweeper.get("_target_")
-        return self.multirun and plugin is not None and not plugin.endswith(".BasicSweeper")
+        target = self.master.hydra.sweeper.get("_target_", "")
+        return self.multirun and target.startswith("hydra_plugins.")
 
     @cached_property
     def context(self) -> HydraContext:
@@ -115,6 +115,15 @@ class Composer:
         with _explained():
             value = OmegaConf.select(self.master, key)
             return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+
+    def own_sweeper(self) -> Any:
+        """Returns our sweeper, such as the race, that decides which jobs of `grid` run. None stands for all."""
+        node = without(self.setting("hydra.sweeper"), "params")
+        if not node.get("_target_", "").startswith("ssd_lightning."):
+            return None
+        if not self.multirun:
+            raise UserError("This hydra/sweeper chooses among the variants of a sweep: add -m.")
+        return build(node, "hydra.sweeper")
 
     def flag(self, key: str) -> bool | None:
         value = self.setting(key)

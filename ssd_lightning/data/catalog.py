@@ -18,7 +18,7 @@ from ssd_lightning.data.groups import check_group_by
 from ssd_lightning.data.layout import WHOLE_SET
 from ssd_lightning.data.records import Records, concatenate
 from ssd_lightning.data.signatures import image_hashes
-from ssd_lightning.data.splitting import SplitOptions, Splitter
+from ssd_lightning.data.splitting import FoldCount, SplitOptions, Splitter, check_folds
 from ssd_lightning.errors import UserError, listing, suggest
 from ssd_lightning.settings import Share, Whole, checked
 
@@ -58,16 +58,19 @@ class Catalog:
         download: bool = False,
         archives: Sequence[Archive] = (),
         group_by: str | None = None,
+        folds: FoldCount | None = None,
+        fold: Whole | None = None,
         *,
         need_images: bool = True,
         held_out: Sequence[int] = (),
         trained_on: Sequence[int] = (),
     ) -> None:
         check_group_by(group_by)
+        check_folds(folds, fold, holdout)
         self.root = _absolute(root) or generated_set()
         _ensure_downloaded(self.root, archives, download)
         self._files = DatasetFiles(self.root, _absolute(images), _absolute(annotations), need_images)
-        self._split_options = SplitOptions(holdout, fraction, seed, group_by, held_out, trained_on)
+        self._split_options = SplitOptions(holdout, fraction, seed, group_by, folds, fold or 0, held_out, trained_on)
         self._records: dict[str, Records] = {}
         self.problems = self._files.problems
 
@@ -77,6 +80,9 @@ class Catalog:
             "val": self._resolve_names("val", val),
             "test": self._resolve_names("test", test),
         }
+        if folds:
+            self._splits_by_role["train"] += self._splits_by_role["val"]
+            self._splits_by_role["val"] = []
         for split in chain(*self._splits_by_role.values()):
             self._files.read(split)
         self.has_splits = reader.splits != [WHOLE_SET]

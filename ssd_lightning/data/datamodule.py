@@ -19,6 +19,7 @@ from ssd_lightning.data.cache.features import CacheListener, ConsoleListener, Fe
 from ssd_lightning.data.catalog import Catalog, PositiveFraction, SplitNames
 from ssd_lightning.data.dataset import EpochSampler, EvaluationSet, TrainingSet
 from ssd_lightning.data.groups import check_group_by
+from ssd_lightning.data.splitting import FoldCount, check_folds
 from ssd_lightning.errors import UserError, listing
 from ssd_lightning.settings import Count, NonNegative, RemembersArguments, Share, Size, Whole, checked, pair
 
@@ -47,6 +48,8 @@ class DetectionDataModule(pl.LightningDataModule, RemembersArguments):
         cache_gb: The limit on the cache of frozen backbones' feature maps. With 0, batches always hold images.
         group_by: Keeps related images, such as a clip's frames, in the same split: `folder`, or a regular
             expression that finds the group's name in an image's file name.
+        folds: Cross-validate: join the training and validation splits, and divide them into this many parts.
+        fold: The part that validates, from 0. A sweep trains every fold unless it is given one.
         augment: The augmentation of training images. Unset: none.
         shuffle_seed: Decides the order of the training images and their augmentation.
         classes: The class of each label, where a trained model has fixed them. Unset: the data set's classes.
@@ -82,6 +85,8 @@ class DetectionDataModule(pl.LightningDataModule, RemembersArguments):
         workers: Whole | None = None,
         cache_gb: NonNegative = 40.0,
         group_by: str | None = None,
+        folds: FoldCount | None = None,
+        fold: Whole | None = None,
         *,
         augment: Augment | None = None,
         shuffle_seed: Whole = 0,
@@ -92,6 +97,7 @@ class DetectionDataModule(pl.LightningDataModule, RemembersArguments):
     ) -> None:
         super().__init__()
         check_group_by(group_by)
+        check_folds(folds, fold, holdout)
         if max(pair(size)) > limits.INPUT_SIDE:
             raise UserError(f"is past the limit of {limits.INPUT_SIDE:,} pixels a side: lower it.", "size")
         self.size = pair(size)
@@ -124,6 +130,8 @@ class DetectionDataModule(pl.LightningDataModule, RemembersArguments):
             download=download,
             archives=archives,
             group_by=group_by,
+            folds=folds,
+            fold=fold,
             need_images=need_images,
             held_out=held_out,
             trained_on=trained_on,

@@ -1,11 +1,15 @@
 """Choosing the training and validation images, so that no scored image leaks into training."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field
 
+from ssd_lightning import limits
 from ssd_lightning.data.dataset_files import DatasetFiles
 from ssd_lightning.data.groups import ImageGroups, copy_pairs, user_group_pairs
 from ssd_lightning.data.near_duplicates import near_duplicate_pairs
@@ -17,6 +21,20 @@ _DEFAULT_HOLDOUT = 0.2
 _MAX_DEFAULT_HOLDOUT_IMAGES = 500
 _MAX_OVERSHOOT = 1.5  # a group is skipped if it would make the validation split this many times too large
 
+FoldCount = Annotated[int, Field(ge=2, le=limits.FOLDS)]
+
+
+def check_folds(folds: int | None, fold: int | None, holdout: float | None) -> None:
+    if folds is None:
+        if fold is not None:
+            raise UserError("needs the number of folds: add data.folds=5.", "fold")
+    elif fold is None:
+        raise UserError(f"takes {folds} runs: add -m to run them all, or choose one with data.fold=0.", "folds")
+    elif fold >= folds:
+        raise UserError(f"should be from 0 to {folds - 1}, not {fold}.", "fold")
+    elif holdout:
+        raise UserError("has no effect beside data.folds: remove it.", "holdout")
+
 
 @dataclass(frozen=True)
 class SplitOptions:
@@ -26,6 +44,8 @@ class SplitOptions:
     fraction: float
     seed: int
     group_by: str | None
+    folds: int | None
+    fold: int
     held_out: Sequence[int]
     trained_on: Sequence[int]
 
@@ -156,6 +176,8 @@ class Splitter:
                 "none can be held out: name a validation split with data.val, or add new images."
             )
 
+        if self._options.folds:
+            return self._fold(shuffled[in_unseen_groups[shuffled]], self._options.folds)
         if self._options.holdout:
             size = max(1, round(count * self._options.holdout))
         else:
@@ -173,6 +195,26 @@ class Splitter:
                 f"data.group_by={self._options.group_by} puts all the training images in one group, so none can be "
                 "held out: choose a finer grouping."
             )
+        return val
+
+    def _fold(self, shuffled: np.ndarray, folds: int) -> np.ndarray:
+        """Returns the chosen fold of the `shuffled` image indices. Each group joins the smallest fold."""
+        group = self._groups.group
+        sizes = Counter(group[shuffled].tolist())
+        if len(sizes) < folds:
+            raise UserError(
+                f"data.folds={folds} is more than the {len(sizes)} groups of related images, each of which stays in "
+                "one fold: lower it, or remove it to hold some images out."
+            )
+        images_in_fold = np.zeros(folds, int)
+        chosen = []
+        for number, size in sizes.most_common():
+            smallest = images_in_fold.argmin()
+            images_in_fold[smallest] += size
+            if smallest == self._options.fold:
+                chosen.append(number)
+        val = np.zeros(len(group), bool)
+        val[shuffled] = np.isin(group[shuffled], chosen)
         return val
 
     def _choose_whole_groups(self, shuffled: np.ndarray, size: int, total: int) -> np.ndarray:

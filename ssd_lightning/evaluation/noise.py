@@ -1,17 +1,19 @@
 """Whether a difference between variants is larger than the noise of seeds and of a finite set of images."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import ndtr, stdtrit
 
 SIGNIFICANCE_LEVEL = 0.05  # for one interval, and for all the comparisons of a sweep together
 # With one seed and a score p, the standard deviation over seeds is assumed to be this times sqrt(p * (1 - p)).
 # The value is measured on real trainings in experiments/studies/seeds.
 SEED_ALLOWANCE = 0.03
 NMS_ALLOWANCE = 0.015  # the part of that which does not cancel between two NMS configs of one training
+JOINT_ALLOWANCE = 0.03  # likewise, for how far a joint training's score is from that of training alone
 
 
 @dataclass
@@ -23,29 +25,95 @@ class Replicates:
         resampled: [R], the mean over the seeds on each bootstrap resample of the images.
         training: A key that is equal for variants that share their trained weights, and differ only in evaluation.
         trained: Whether the scores depend on a training seed. Those of a given checkpoint do not.
+        approximate: Whether the scores stand in for those of training alone, as a race's screening does.
     """
 
     scores: dict[int, float]
     resampled: np.ndarray
     training: Hashable
     trained: bool = True
+    approximate: bool = False
 
     @property
     def mean(self) -> float:
         return float(np.mean(list(self.scores.values())))
 
 
+@dataclass
+class Uncertainty:
+    """The variances of a score or of a difference, which add up.
+
+    Attributes:
+        images, seeds: Those that were measured, each with its degrees of freedom.
+        allowance: What is assumed on top of them. It is a constant, so it costs no degrees of freedom.
+    """
+
+    images: float
+    image_dof: int
+    seeds: float
+    seed_dof: int
+    allowance: float
+
+    @property
+    def seed_deviation(self) -> float:
+        """The standard deviation that further seeds can reduce."""
+        return math.sqrt(self.seeds + self.allowance)
+
+    def margin(self, level: float = SIGNIFICANCE_LEVEL) -> float:
+        """Returns the half-width of a two-sided interval, by Student's t with Satterthwaite's degrees of freedom."""
+        if not self.image_dof:
+            return math.inf
+        total = self.images + self.seeds + self.allowance
+        denominator = self.images**2 / self.image_dof + self.seeds**2 / max(1, self.seed_dof)
+        dof = total**2 / denominator if denominator else math.inf
+        return float(stdtrit(dof, 1 - level / 2)) * math.sqrt(total)
+
+
+@dataclass
+class Comparison:
+    """How a variant compares with the one that scored highest.
+
+    Attributes:
+        gap: How far its mean is behind.
+        least_difference: The largest gap that noise could explain.
+    """
+
+    gap: float
+    least_difference: float
+    uncertainty: Uncertainty
+
+    @property
+    def is_significant(self) -> bool:
+        return self.gap > self.least_difference
+
+    @property
+    def largest_gap(self) -> float:
+        """The upper end of the gap's 95% interval."""
+        return self.gap + self.uncertainty.margin()
+
+    def growth_to_settle(self, tolerance: float) -> tuple[float, float]:
+        """Returns the factors on the images and the seeds that would show this gap, or one within `tolerance`.
+
+        It asks for seeds alone if the images take no more than half of the variance that can be allowed.
+        """
+        parts = self.uncertainty
+        total = parts.images + parts.seed_deviation**2
+        shrinkage = max(self.gap / self.least_difference, (tolerance - self.gap) / parts.margin())
+        allowed = total * shrinkage**2
+        if 2 * parts.images <= allowed:
+            return 1.0, parts.seed_deviation**2 / (allowed - parts.images)
+        return total / allowed, total / allowed
+
+
 class Noise:
     """Gives confidence intervals and significance tests for variants scored on the same resamples of some images.
 
-    A margin adds the variance over resamples to the variance over seeds, and uses Student's t with Satterthwaite's
-    degrees of freedom. A few seeds estimate a variant's variance poorly, so it is taken to be at least the variance
-    pooled over all variants. An unstable variant, which would dominate the others, is left out of that pool. With
+    A few seeds estimate a variant's variance poorly, so it is taken to be at least the variance pooled over all
+    variants. An unstable variant, which would dominate the others, is left out of that pool. With
     one seed, the variance is also taken to be at least the one that `SEED_ALLOWANCE` gives.
     """
 
     def __init__(self, variants: Sequence[Replicates], images: int) -> None:
-        self._num_pairs = max(1, math.comb(len(variants), 2))
         self._image_dof = min(images, len(variants[0].resampled)) - 1
         by_training = {variant.training: list(variant.scores.values()) for variant in variants}
         variances = [_variance(scores) for scores in by_training.values() if len(scores) > 1]
@@ -62,16 +130,42 @@ class Noise:
 
     def margin(self, variant: Replicates) -> float:
         """Returns half the width of the confidence interval around a variant's mean."""
-        variance = self._variance_of_mean(variant)
-        return self._margin(
-            variant.resampled, variance, self._dof(variant), self._allowance(variant), SIGNIFICANCE_LEVEL
-        )
+        seeds = self._variance_of_mean(variant)
+        images = float(variant.resampled.var(ddof=1))
+        return Uncertainty(images, self._image_dof, seeds, self._dof(variant), self._allowance(variant)).margin()
 
-    def least_difference(self, a: Replicates, b: Replicates) -> float:
-        """Returns the least significant difference between two variants' means.
+    def verdicts(self, variants: Sequence[Replicates], best: Replicates | None = None) -> dict[int, Comparison]:
+        """Compares the other variants with the best, with a 5% risk of finding any difference where there is none.
 
-        The best variant is chosen after the fact, so the level has a Bonferroni correction for all pairs.
+        The best is chosen after the fact, so each step is Tukey's test of all pairs among the variants that are left.
         """
+        return self.step_down(variants, _tukey_level, best)
+
+    def step_down(
+        self, variants: Sequence[Replicates], level: Callable[[int], float], best: Replicates | None = None
+    ) -> dict[int, Comparison]:
+        """Returns each other variant's comparison with the best, by its index. By default that has the top mean.
+
+        Those that are significantly behind are set aside, and the rest are tested again as a smaller sweep. So the
+        leaders do not pay for the hopeless variants. `level` gives a pair's significance level among so many variants.
+        """
+        best = best or max(variants, key=lambda variant: variant.mean)
+        left = {
+            index: self.of_difference(best, variant) for index, variant in enumerate(variants) if variant is not best
+        }
+        comparisons = {}
+        while left:
+            pair_level = level(len(left) + 1)
+            for index, uncertainty in left.items():
+                gap = best.mean - variants[index].mean
+                comparisons[index] = Comparison(gap, uncertainty.margin(pair_level), uncertainty)
+            if not any(comparisons[index].is_significant for index in left):
+                break
+            left = {index: left[index] for index in left if not comparisons[index].is_significant}
+        return comparisons
+
+    def of_difference(self, a: Replicates, b: Replicates) -> Uncertainty:
+        """Returns the uncertainty of the difference between two variants' means."""
         if a.training == b.training and a.scores.keys() == b.scores.keys():
             # The same weights give paired scores, in whose differences most of a seed's effect cancels.
             differences = [a.scores[seed] - b.scores[seed] for seed in a.scores]
@@ -82,7 +176,8 @@ class Noise:
             variance = self._variance_of_mean(a) + self._variance_of_mean(b)
             dof = min(self._dof(a), self._dof(b))
             allowance = self._allowance(a) + self._allowance(b)
-        return self._margin(a.resampled - b.resampled, variance, dof, allowance, SIGNIFICANCE_LEVEL / self._num_pairs)
+            allowance += sum(JOINT_ALLOWANCE**2 * _spread(each) for each in (a, b) if each.approximate)
+        return Uncertainty(float((a.resampled - b.resampled).var(ddof=1)), self._image_dof, variance, dof, allowance)
 
     def _is_unstable(self, scores: Sequence[float]) -> bool:
         """Returns whether these seeds' scores vary far more than the other variants' do, beyond what chance allows."""
@@ -100,24 +195,26 @@ class Noise:
         """Returns the variance that a training with one seed gets on top of the pooled one."""
         return max(0.0, _assumed_variance(variant, SEED_ALLOWANCE) - self._pooled_variance)
 
-    def _margin(
-        self, resampled: np.ndarray, seed_variance: float, seed_dof: int, allowance: float, level: float
-    ) -> float:
-        """Returns the half-width of an interval. The `allowance` is a constant, so it costs no degrees of freedom."""
-        if not self._image_dof:
-            return math.inf
-        image_variance = float(resampled.var(ddof=1))
-        total = image_variance + seed_variance + allowance
-        denominator = image_variance**2 / self._image_dof + seed_variance**2 / max(1, seed_dof)
-        dof = total**2 / denominator if denominator else math.inf
-        return float(stdtrit(dof, 1 - level / 2)) * math.sqrt(total)
+
+@cache
+def _tukey_level(variants: int) -> float:
+    """Returns the two-sided level for one pair at which Tukey's range test of so many variants rejects."""
+    from scipy.stats import studentized_range  # slow to import
+
+    critical = studentized_range.ppf(1 - SIGNIFICANCE_LEVEL, variants, math.inf) / math.sqrt(2)
+    return 2 * float(ndtr(-critical))
 
 
 def _assumed_variance(variant: Replicates, allowance: float) -> float:
     """Returns the variance over seeds that a training with one seed is taken to have, and 0 for any other variant."""
     if len(variant.scores) > 1 or not variant.trained:
         return 0.0
-    return allowance**2 * variant.mean * max(0.0, 1 - variant.mean)
+    return allowance**2 * _spread(variant)
+
+
+def _spread(variant: Replicates) -> float:
+    """Returns p (1 - p) of its score: scores near 0 and 1 vary less."""
+    return variant.mean * max(0.0, 1 - variant.mean)
 
 
 def _variance(values: Sequence[float]) -> float:

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from ssd_lightning.errors import listing
+from ssd_lightning.evaluation.noise import Comparison
 from ssd_lightning.report.latency import NEAR_THE_BEST
 from ssd_lightning.report.metric_names import cap_notes
 from ssd_lightning.report.table import ROUNDS_TO_ZERO, ranking_before_promotion
 from ssd_lightning.report.variant import Variant
+from ssd_lightning.runs.folder import UNTRAINED_BY_A_RACE
 
 if TYPE_CHECKING:
     from ssd_lightning.report.study import Study
 
+AS_GOOD = 0.01  # a variant that is surely no further behind the best is as good for most purposes
 _MOST_LISTED = 12
 
 
 def conclusion_sentences(study: Study) -> list[str]:
     """Returns the statements of the conclusion, each of one or two sentences. The main result comes first."""
-    return [*_result(study), *_promotion(study), *_seed_noise(study), *_caveats(study)]
+    return [*_result(study), *_race(study), *_promotion(study), *_seed_noise(study), *_caveats(study)]
 
 
 def _result(study: Study) -> Iterator[str]:
@@ -38,7 +42,7 @@ def _result(study: Study) -> Iterator[str]:
             yield "Check the labels with ssd data and the default boxes with ssd anchors, or train for longer."
     elif study.noise:
         yield _highest_score(study)
-        yield _ties(study)
+        yield from _ties(study)
         yield from _cheapest(study)
     else:
         yield _highest_score(study)
@@ -70,16 +74,49 @@ def _why_no_verdict(study: Study) -> str:
     return "Some runs have lost their evidence.json, so the noise is unknown and there is no verdict."
 
 
-def _ties(study: Study) -> str:
+def _ties(study: Study) -> Iterator[str]:
+    """Yields which variants are worse, which are as good as the best, and what the others would take to decide."""
     best, *tied = study.contenders
     worse = len(study.scored) - len(study.contenders)
     if not tied:
-        return "Every other variant with a score is worse by more than the noise."
-    if not worse:
-        return "The differences are within the noise. Add seeds or validation images to separate them."
-    verb = "is" if len(tied) == 1 else "are"
-    others = "The other variant is" if worse == 1 else f"The other {worse} variants are"
-    return f"{_names(tied)} {verb} within the noise of #{best.number}. {others} worse by more than the noise."
+        yield "Every other variant with a score is worse by more than the noise."
+        return
+    comparisons = {variant: variant.comparison for variant in tied if variant.comparison}
+    undecided = [variant for variant in tied if comparisons[variant].largest_gap > AS_GOOD]
+    if as_good := [variant for variant in tied if variant not in undecided]:
+        yield f"{_subject(as_good)} at most {AS_GOOD:g} behind #{best.number}, with 95% confidence."
+    if undecided:
+        yield f"{_subject(undecided)} within the noise of #{best.number}: there is not enough evidence either way."
+        yield from _to_settle(undecided[0], comparisons[undecided[0]])
+    if worse:
+        others = "The other variant is" if worse == 1 else f"The other {worse} variants are"
+        yield f"{others} worse by more than the noise."
+
+
+def _to_settle(variant: Variant, comparison: Comparison) -> Iterator[str]:
+    if not math.isfinite(comparison.least_difference):
+        return
+    image_factor, seed_factor = comparison.growth_to_settle(AS_GOOD)
+    needs = []
+    if image_factor > 1:
+        needs.append(f"{float(f'{image_factor * variant.scored_images:.2g}'):,.0f} validation images")
+    if variant.trained:
+        seeds = len(variant.finished_seeds)
+        needs.append(f"{max(seeds + 1, math.ceil(seed_factor * seeds)):,} seeds")
+    yield (
+        f"#{variant.number} may be up to {comparison.largest_gap:.3f} behind. If its gap stays as it is, "
+        f"about {' and '.join(needs)} would settle it."
+    )
+
+
+def _race(study: Study) -> Iterator[str]:
+    runs = [run for variant in study.variants for run in variant.runs]
+    if untrained := sum(run.status in UNTRAINED_BY_A_RACE for run in runs):
+        eliminated = sum(variant.eliminated for variant in study.variants)
+        yield (
+            f"A race left {untrained} of the {len(runs)} runs untrained, and eliminated {eliminated} of the "
+            f"{len(study.variants)} variants. The column race of variants.csv says when and why."
+        )
 
 
 def _cheapest(study: Study) -> Iterator[str]:
@@ -91,7 +128,8 @@ def _cheapest(study: Study) -> Iterator[str]:
     if cheapest is best:
         yield f"No cheaper variant scores within {NEAR_THE_BEST:.0%} of the best. #{best.number} {_costs(best)}."
     else:
-        yield f"The cheapest variant that {condition} is {_name(cheapest)}, which scores {cheapest.gap:.3f} less."
+        gap = (best.score or 0) - (cheapest.score or 0)
+        yield f"The cheapest variant that {condition} is {_name(cheapest)}, which scores {gap:.3f} less."
         yield f"#{cheapest.number} {_costs(cheapest)}. #{best.number} {_costs(best)}."
 
 
@@ -135,7 +173,7 @@ def _seed_noise(study: Study) -> Iterator[str]:
         yield "The intervals and verdicts hold for these exact weights. Training again could give other scores."
     elif not study.all_zero:
         allowance = "With one seed, the intervals and verdicts include a cautious allowance for seed noise."
-        if "from" in study.keys:  # a promotion takes its seeds from the sweep
+        if "from" in study.keys or any(variant.race_note for variant in study.variants):  # the seeds were not typed
             yield allowance
         else:
             yield f"{allowance} Sweep seed=0,1,2 to measure that noise, which can separate closer variants."
@@ -166,8 +204,16 @@ def _caveats(study: Study) -> Iterator[str]:
     for change, variants in reused.items():
         yield f"Runs of {_names(variants)} are reused from before {change}."
 
-    if unfinished := [variant for variant in study.ranked if len(variant.finished) < len(variant.runs)]:
+    if unfinished := [variant for variant in study.ranked if _has_unfinished_runs(variant)]:
         yield f"Not every run of {_names(unfinished)} finished."
+
+
+def _has_unfinished_runs(variant: Variant) -> bool:
+    return any(run.status not in ("finished", *UNTRAINED_BY_A_RACE) for run in variant.runs)
+
+
+def _subject(variants: Sequence[Variant]) -> str:
+    return f"{_names(variants)} {'is' if len(variants) == 1 else 'are'}"
 
 
 def _name(variant: Variant) -> str:

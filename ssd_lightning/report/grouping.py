@@ -13,6 +13,8 @@ from ssd_lightning.runs.differences import VERSION_KEYS, comparable_settings
 from ssd_lightning.runs.folder import Run
 from ssd_lightning.runs.sweep_folder import read_runs
 
+_REPLICATE_KEYS = ("seed", "data.fold")  # runs that differ only in these are one variant
+
 
 def select_runs(folders: Sequence[Path], only: Mapping[str, Sequence[str]]) -> list[list[Run]]:
     """Returns each folder's runs, without those that give a key of `only` a value that is not listed there."""
@@ -74,8 +76,8 @@ def _comparable_configs(sweeps: Sequence[Sequence[Run]]) -> dict[Path, Config]:
 
 def _add_run(run: Run, config: Config, variants: dict[str, Variant]) -> Variant:
     """Adds a run to its variant, which is added to `variants` if it is new, and returns that variant."""
-    seed = config.get("seed", 0)
-    shared = without(config, "seed")
+    key = config.get("seed", 0), config.get("data.fold") or 0
+    shared = without(config, *_REPLICATE_KEYS)
     if "from" in run.swept:
         # A promoted run's checkpoint differs with its seed, so the variant and sweep that it came from stand for it.
         parent_sweep = Path(shared.pop("checkpoint")).parents[1]
@@ -84,17 +86,17 @@ def _add_run(run: Run, config: Config, variants: dict[str, Variant]) -> Variant:
     # A second run with the same seed is not a replicate. It gets a row of its own, named by its sweep or its folder.
     for extra in ({}, {"sweep": run.sweep}, {"run": run.folder.name}):
         variant = variants.setdefault(json.dumps(shared | extra, sort_keys=True), Variant(shared | extra))
-        earlier = variant.seeds.get(seed)
+        earlier = variant.runs_by_key.get(key)
         if not earlier or earlier.status != "finished" or earlier.identity == run.identity:
             break
-    if seed not in variant.seeds or run.status == "finished":
-        variant.seeds[seed] = run
+    if key not in variant.runs_by_key or run.status == "finished":
+        variant.runs_by_key[key] = run
     return variant
 
 
 def _distinguishing_keys(variants: Sequence[Variant], by_sweep: Sequence[Sequence[Variant]]) -> list[str]:
     """Returns the swept keys, those that differ between whole sweeps, and any more that make each name unique."""
-    keys = [key for variant in variants for run in variant.runs for key in run.swept if key != "seed"]
+    keys = [key for variant in variants for run in variant.runs for key in run.swept if key not in _REPLICATE_KEYS]
     keys += [key for key in VERSION_KEYS if key in variants[0].config]
 
     constants = [_common_values([variant.config for variant in sweep]) for sweep in by_sweep]

@@ -36,7 +36,7 @@ def write_report(study: Study, out: Path) -> Summary:
         table=rows,
         plots=sections,
         class_tables=_class_tables(detailed),
-        image_counts=sorted({evaluation["images"] for variant in evaluated for evaluation in variant.evaluations}),
+        image_counts=sorted({variant.scored_images for variant in evaluated}),
         detailed=detailed,
         detections_by_shape={variant: _detections_by_shape(variant) for variant in detailed},
         gallery=_gallery(highlighted),

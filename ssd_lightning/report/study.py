@@ -127,13 +127,19 @@ class Study:
         values = list(dict.fromkeys(variant.swept[key] for variant in self.variants if variant.score is not None))
         return values if any(isinstance(value, str) for value in values) else sorted(values)
 
+    def replicates(self, variant: Variant) -> Replicates:
+        """Returns a variant's scores for each seed and on each resample of the images."""
+        resampled = np.mean([evaluation["resampled"] for evaluation in variant.evaluations], axis=0)
+        return Replicates(variant.scores(self.monitor), resampled, variant.training, variant.trained)
+
     def _rank(self) -> list[Variant]:
         """Gives each variant its score and number, and returns them in that order. Those with no score come last."""
         for variant in self.variants:
             variant.score = variant.metrics.get(self.monitor)
         ranked = list(self.variants)
+        # A race's winner comes first, even if an eliminated variant's fewer seeds have a higher mean.
         if not self.on_test:
-            ranked.sort(key=lambda variant: (variant.score is None, -(variant.score or 0)))
+            ranked.sort(key=lambda variant: (variant.score is None, variant.eliminated, -(variant.score or 0)))
         for number, variant in enumerate(ranked, start=1):
             variant.number = number
         return ranked
@@ -145,43 +151,40 @@ class Study:
             for variant in self.scored
             if {evaluation["monitor"] for evaluation in variant.evaluations} == {self.monitor}
         ]
-        conditions = {condition for variant in resampled for condition in self._scoring_conditions(variant)}
+        conditions = {self._scoring_conditions(variant) for variant in resampled}
         shared = None
         if resampled == self.scored and len(conditions) == 1:
             shared = self._noise_of(resampled)
         for variant in resampled:
             noise = shared or self._noise_of([variant])
-            variant.margin = noise.margin(self._replicates(variant))
+            variant.margin = noise.margin(self.replicates(variant))
         return shared
 
     def _give_verdicts(self, noise: Noise) -> None:
-        best, *others = self.scored
-        best.verdict = BEST
-        best_runs = self._replicates(best)
-        for variant in others:
-            runs = self._replicates(variant)
-            variant.gap = best_runs.mean - runs.mean
-            variant.gap_noise = noise.least_difference(best_runs, runs)
-            variant.verdict = WORSE if variant.gap > variant.gap_noise else TIED
+        variants = self.scored
+        replicates = [self.replicates(variant) for variant in variants]
+        variants[0].verdict = BEST
+        for index, comparison in noise.verdicts(replicates, best=replicates[0]).items():
+            variants[index].comparison = comparison
+            variants[index].verdict = WORSE if comparison.is_significant else TIED
 
-    def _scoring_conditions(self, variant: Variant) -> set[tuple[str, int, bool]]:
-        """Returns what must be equal for a verdict: the split, the cap on detections, and joint training or not."""
+    def _scoring_conditions(self, variant: Variant) -> frozenset[tuple[str, int, bool]]:
+        """Returns what must be equal for a verdict: the splits, the cap on detections, and joint training or not."""
         has_cap = "/voc" not in self.monitor
-        return {
+        return frozenset(
             (evaluation["split"], detection_cap(run.metrics) if has_cap else 0, variant.joint)
             for run, evaluation in zip(variant.finished, variant.evaluations, strict=True)
-        }
+        )
 
     def _noise_of(self, variants: Sequence[Variant]) -> Noise:
-        return Noise([self._replicates(variant) for variant in variants], variants[0].evaluations[0]["images"])
-
-    def _replicates(self, variant: Variant) -> Replicates:
-        resampled = np.mean([evaluation["resampled"] for evaluation in variant.evaluations], axis=0)
-        return Replicates(variant.scores(self.monitor), resampled, variant.training, variant.trained)
+        return Noise([self.replicates(variant) for variant in variants], variants[0].scored_images)
 
 
 def _scored_on_test(variant: Variant) -> bool:
-    """Returns whether its split is named as a test split, as `test2017` and `minitest` are and `latest` is not."""
     split = variant.config.get("split", "val")
-    name = variant.config.get("data.val") if split == "val" else split
+    return is_test_split(variant.config.get("data.val") if split == "val" else split)
+
+
+def is_test_split(name: object) -> bool:
+    """Returns whether a split is named as a test split, as `test2017` and `minitest` are and `latest` is not."""
     return bool(_TEST_SPLIT.search(str(name)))

@@ -26,29 +26,32 @@ _ANCHOR_METRICS = (
 def table_rows(study: Study) -> list[dict[str, Any]]:
     """Returns a row for each variant, with the best first. A column in which no variant has a value is left out."""
     promoted = ranking_before_promotion(study.variants)
-    has_seeds = any(len(variant.runs) > 1 for variant in study.variants)
+    has_seeds = any(len(variant.seeds) > 1 for variant in study.variants)
     all_finished = all(variant.status == "finished" for variant in study.variants)
     rows = []
     for variant in study.ranked:
         last_epoch = variant.history[-1] if variant.history else {}
         sizes = {"anchors": study.default_box_count(variant), "parameters": variant.metrics.get("parameters")}
+        comparison = variant.comparison
         row = {
             "#": variant.number,
             **variant.swept,
             study.monitor: variant.score,
             "±": variant.margin,
             "verdict": variant.verdict or None,
-            "behind by": variant.gap,
-            "noise": variant.gap_noise,
+            "behind by": comparison and comparison.gap,
+            "noise": comparison and comparison.least_difference,
+            "behind by at most": comparison and comparison.largest_gap,
             "before": variant.score_before,
             "# before": promoted.index(variant) + 1 if variant in promoted else None,
             **_other_metrics(variant, study.monitor),
             **metric_columns(variant.swept, sizes),
             "latency ms": variant.latency,
             "positives per object": last_epoch.get("train/positives_per_object"),
-            "seeds": len(variant.finished) if has_seeds else None,
+            "seeds": len(variant.finished_seeds) if has_seeds else None,
             "reused runs": sum(run.reused is not None for run in variant.runs) or None,
             "status": None if all_finished else variant.status,
+            "race": variant.race_note or None,
         }
         rows.append(row)
 

@@ -1,4 +1,4 @@
-"""A variant is the set of runs that differ only in their seed."""
+"""A variant is the set of runs that differ only in their seed and fold."""
 
 import json
 import math
@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any
 from ssd_lightning.config import Config, label
 from ssd_lightning.errors import UserError, listing
 from ssd_lightning.files import read_json
-from ssd_lightning.runs.folder import Metrics, Run, read_csv
+from ssd_lightning.runs.folder import UNTRAINED_BY_A_RACE, Metrics, Run, read_csv
 
 if TYPE_CHECKING:
     from ssd_lightning.evaluation.artifacts import Evaluation
+    from ssd_lightning.evaluation.noise import Comparison
     from ssd_lightning.inference.detector import Detector
 
 BEST, TIED, WORSE = "best", "tied", "worse"
@@ -26,29 +27,27 @@ _LONGEST_LEGEND = 48  # characters
 
 @dataclass(eq=False, repr=False)
 class Variant:
-    """The runs that differ only in their seed, which are one row of a study's table.
+    """The runs that differ only in their seed and fold, which are one row of a study's table.
 
     Attributes:
-        config: Everything that decides its results except the seed, by dotted key.
-        seeds: Its run for each seed.
+        config: Everything that decides its results except the seed and the fold, by dotted key.
+        runs_by_key: Its run for each seed and fold. The fold is 0 without cross-validation.
         swept: Its values of the keys in which the study's variants differ. A key that it does not read has "".
         number: Its rank from 1, or its place in launch order where nothing is ranked.
         score: The study's monitored metric, as a mean over the finished runs.
         margin: Half the width of the score's 95% interval.
-        gap: How far its score is below the best.
-        gap_noise: The largest gap that noise could explain.
+        comparison: How it compares with the best.
         verdict: "best", "tied", "worse", or "" where the variants cannot be compared.
         latency: Milliseconds for one image.
     """
 
     config: Config
-    seeds: dict[int, Run] = field(default_factory=dict)
+    runs_by_key: dict[tuple[int, int], Run] = field(default_factory=dict)
     swept: dict[str, Any] = field(default_factory=dict)
     number: int = 0
     score: float | None = None
     margin: float | None = None
-    gap: float | None = None
-    gap_noise: float | None = None
+    comparison: "Comparison | None" = None
     verdict: str = ""
     latency: float | None = None
 
@@ -61,7 +60,7 @@ class Variant:
         """Returns the `Detector` that one of its runs trained.
 
         Args:
-            seed: Which run to load. The default is the first that finished.
+            seed: Which run to load. The default is the first that finished. Of several folds, it is the first.
             options: Arguments of `Detector`, such as `device` or `score`.
         """
         from ssd_lightning.inference.detector import Detector
@@ -73,7 +72,7 @@ class Variant:
         if seed is None:
             run = (self.finished or self.runs)[0]
         elif seed in self.seeds:
-            run = self.seeds[seed]
+            run = self.seeds[seed][0]
         else:
             raise UserError(f"{self.name} has no run with seed={seed!r}: choose from {listing(self.seeds, 20)}.")
         if run.status != "finished":
@@ -84,8 +83,8 @@ class Variant:
 
     @property
     def run_folders(self) -> dict[int, Path]:
-        """The folder of its run for each seed."""
-        return {seed: run.folder for seed, run in self.seeds.items()}
+        """The folder of its run for each seed. Of several folds, it is the first."""
+        return {seed: folds[0].folder for seed, folds in self.seeds.items()}
 
     @property
     def name(self) -> str:
@@ -107,11 +106,36 @@ class Variant:
 
     @property
     def runs(self) -> list[Run]:
-        return list(self.seeds.values())
+        return list(self.runs_by_key.values())
+
+    @property
+    def seeds(self) -> dict[int, list[Run]]:
+        """Its runs for each seed: one, or one for each fold."""
+        by_seed = defaultdict(list)
+        for (seed, _), run in self.runs_by_key.items():
+            by_seed[seed].append(run)
+        return dict(by_seed)
+
+    @property
+    def finished_seeds(self) -> dict[int, list[Run]]:
+        """The runs of the seeds that have finished every fold. Only those count towards its scores."""
+        folds = len({fold for _, fold in self.runs_by_key})
+        return {
+            seed: runs for seed, runs in self.seeds.items() if sum(run.status == "finished" for run in runs) == folds
+        }
 
     @property
     def finished(self) -> list[Run]:
-        return [run for run in self.runs if run.status == "finished"]
+        return [run for runs in self.finished_seeds.values() for run in runs]
+
+    @property
+    def eliminated(self) -> bool:
+        return any(run.status == "eliminated" for run in self.runs)
+
+    @property
+    def race_note(self) -> str:
+        """Why a race left some of its runs untrained."""
+        return next((run.error for run in self.runs if run.status in UNTRAINED_BY_A_RACE), "")
 
     @property
     def status(self) -> str:
@@ -142,14 +166,19 @@ class Variant:
         return _mean_metrics(run.metrics for run in self.finished)
 
     def scores(self, metric: str) -> dict[int, float]:
-        """Returns a metric's value for each seed that finished."""
-        return {seed: run.metrics[metric] for seed, run in self.seeds.items() if run.status == "finished"}
+        """Returns a metric's value for each seed that finished, as a mean over its folds."""
+        return {seed: fmean(run.metrics[metric] for run in runs) for seed, runs in self.finished_seeds.items()}
 
     @cached_property
     def evaluations(self) -> list["Evaluation"]:
         """The `evidence.json` of each finished run. The list is empty if any of those files is missing."""
         paths = [run.folder / "evidence.json" for run in self.finished]
         return [read_json(path) for path in paths] if all(path.exists() for path in paths) else []
+
+    @property
+    def scored_images(self) -> int:
+        """How many images it was scored on, over all its folds."""
+        return sum({evaluation["split"]: evaluation["images"] for evaluation in self.evaluations}.values())
 
     @cached_property
     def history(self) -> list[Metrics]:

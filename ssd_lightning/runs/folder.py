@@ -25,7 +25,8 @@ from ssd_lightning.runs.provenance import Provenance, environment
 from ssd_lightning.runs.source import PACKAGE
 
 FORMAT = 2
-Status = Literal["pending", "finished", "diverged", "failed", "stopped"]
+Status = Literal["pending", "finished", "diverged", "failed", "stopped", "eliminated", "skipped"]
+UNTRAINED_BY_A_RACE = ("eliminated", "skipped")  # its variant is not the best, or needed no further seed
 Metrics = dict[str, float]
 
 
@@ -127,7 +128,7 @@ class Run:
     @property
     def done(self) -> bool:
         """Whether it has finished, diverged or been stopped by the user, so that no command tries it again."""
-        return self.status not in ("pending", "failed")
+        return self.status not in ("pending", "failed", *UNTRAINED_BY_A_RACE)
 
     @property
     def group_folder(self) -> Path | None:

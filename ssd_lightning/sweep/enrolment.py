@@ -9,7 +9,7 @@ from pathlib import Path
 from ssd_lightning.config import copied, leaves
 from ssd_lightning.errors import UserError
 from ssd_lightning.runs.differences import flat_settings
-from ssd_lightning.runs.folder import Run
+from ssd_lightning.runs.folder import UNTRAINED_BY_A_RACE, Run
 from ssd_lightning.runs.provenance import PATHS
 from ssd_lightning.runs.sweep_folder import SweepFolder, is_run_folder, run_folders
 from ssd_lightning.sweep.changes import Changes, Predecessor, predecessors
@@ -63,7 +63,7 @@ class Enrolment:
             run.swept |= job.swept
             if self.single and not self.folder.runs:
                 run.save()  # first, or a config.yaml that a killed command left would pass for the user's own
-            if run.status == "failed":
+            if not run.done:
                 run.status, run.error = "pending", ""
             if run.status == "pending" or not (run.folder / "config.yaml").exists():
                 run.write_config(job.config)
@@ -154,7 +154,9 @@ class Enrolment:
 
     def _supersede(self, runs: Sequence[Run]) -> None:
         """Marks for removal the runs that never started, which would otherwise stay pending for ever."""
-        self._superseded += [run for run in runs if run.status == "pending" and not _has_started(run)]
+        self._superseded += [
+            run for run in runs if run.status in ("pending", *UNTRAINED_BY_A_RACE) and not _has_started(run)
+        ]
 
     def _note_on_change(self, count: int, state: str, changes: str) -> str:
         runs, them = (f"1 {state} run", "it") if count == 1 else (f"{count} {state} runs", "them")

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ssd_lightning.config import Config, label, settings_of, unknown_key, without
+from ssd_lightning import limits
+from ssd_lightning.config import Config, label, merged, settings_of, unknown_key, without
 from ssd_lightning.errors import UserError
 from ssd_lightning.runs.provenance import Provenance
 
@@ -50,6 +52,20 @@ class Job:
                 part, self.unread[key] = found
                 self.config = without(self.config, part)
                 self.swept.pop(key, None)
+
+    def for_each_fold(self) -> list["Job"]:
+        """Returns a job for each fold of a cross-validation, or else this job alone."""
+        data = self.config["data"]
+        if type(data.get("folds")) is not int or data["folds"] < 2 or data.get("fold") is not None:
+            return [self]
+        return [
+            replace(
+                self,
+                config=merged(deepcopy(self.config), {"data": {"fold": fold}}),
+                swept=self.swept | {"data.fold": fold},
+            )
+            for fold in range(min(data["folds"], limits.FOLDS))
+        ]
 
     @property
     def folder_name(self) -> str:

@@ -12,7 +12,7 @@ from ssd_lightning.errors import UserError, describe, listing
 from ssd_lightning.report.page import write_report
 from ssd_lightning.report.study import Study
 from ssd_lightning.report.terminal import ranked_table
-from ssd_lightning.runs.folder import Group, Run
+from ssd_lightning.runs.folder import UNTRAINED_BY_A_RACE, Group, Run, Status
 from ssd_lightning.runs.loggers import sync_command
 from ssd_lightning.runs.sweep_folder import SweepFolder
 from ssd_lightning.sweep.command import Command
@@ -50,26 +50,40 @@ class Sweep(ExitStack):
 
     def launch(self, jobs: list[Job]) -> list[Run]:
         """Checks a batch of jobs, does what is left of them, and returns each one's run."""
-        self._check(jobs)
+        self.check(jobs)
         if self.dry_run:
             self._print_plan(jobs)
             return []
-        self._enrol([job for job in jobs if job.identity not in self.runs])
+        self.enrol(jobs)
+        return self.run(jobs)
+
+    def run(self, jobs: Sequence[Job]) -> list[Run]:
+        """Does what is left of enrolled jobs, and returns each one's run."""
         try:
-            self._run(jobs)
+            self._run_groups(jobs)
         finally:
             self.runs = {identity: Run.read(run.folder) for identity, run in self.runs.items()}
             if not self.single:
                 write_results(self.out)
         return [self.runs[job.identity] for job in jobs]
 
+    def dismiss(self, jobs: Sequence[Job], status: Status, reason: str) -> None:
+        """Ends the runs of enrolled jobs without training them. A run that has ended already stays as it is."""
+        for run in (self.runs[job.identity] for job in jobs):
+            if run.status == "pending":
+                run.end(status, reason)
+
+    def subsweep(self, name: str) -> "Sweep":
+        """Returns a sweep in a subfolder, whose runs stay out of this one's table."""
+        return Sweep(self.command, self.executor, self.out / name, False, self.reuse, self.dry_run)
+
     def report(self) -> bool:
-        """Prints the results. Returns whether each of its runs finished, or was stopped by the user."""
+        """Prints the results. Returns whether each run finished, or was left out by the user or a race."""
         runs, say = list(self.runs.values()), self.console.print
         if not runs:
             raise UserError("The sweeper planned no variants: check the hydra.sweeper settings.")
         for run in runs:
-            if run.status != "finished":
+            if run.status not in ("finished", *UNTRAINED_BY_A_RACE):
                 say(f"{run.name} {run.status}: {run.error}")
         if any(run.status == "failed" for run in runs):
             logs = sorted(self.out.glob("groups/*/worker.log"))
@@ -80,6 +94,7 @@ class Sweep(ExitStack):
             if runs[0].reused:
                 say(f"This run is reused from before {runs[0].reused.changes}.")
         elif not self.single:
+            write_results(self.out)
             with writing(self.out):
                 summary = write_report(study := Study([self.out]), self.out)
             say("", ranked_table(study, self.console), "", *summary.conclusion, sep="\n")
@@ -88,9 +103,10 @@ class Sweep(ExitStack):
                 logger.conclude(replace(summary, id=SweepFolder.read(self.out).tracking_id))
         if command := sync_command(self.out):
             say(f"W&B logged offline. To upload: {command}")
-        return all(run.status in ("finished", "stopped") for run in runs)
+        return all(run.status in ("finished", "stopped", *UNTRAINED_BY_A_RACE) for run in runs)
 
-    def _check(self, jobs: list[Job]) -> None:
+    def check(self, jobs: list[Job]) -> None:
+        """Raises at the first mistake in any job, and writes nothing."""
         printed = len(self.command.notes)
         if not self.runs:
             require_read(jobs)
@@ -98,9 +114,9 @@ class Sweep(ExitStack):
         for note in list(self.command.notes)[printed:]:
             self.console.print(note)
 
-    def _enrol(self, jobs: Sequence[Job]) -> None:
+    def enrol(self, jobs: Sequence[Job]) -> None:
         """Gives checked jobs their run folders, or finds the ones that they have."""
-        if not jobs:
+        if not (jobs := [job for job in jobs if job.identity not in self.runs]):
             return
         if not self.runs:
             self._lock()
@@ -114,7 +130,7 @@ class Sweep(ExitStack):
         self.runs |= enrolment.runs
         self._logger = jobs[0].config.get("logger")
 
-    def _run(self, jobs: Sequence[Job]) -> None:
+    def _run_groups(self, jobs: Sequence[Job]) -> None:
         runs = list({job.identity: self.runs[job.identity] for job in jobs}.values())
         groups = self._plan(jobs, runs, [run for run in runs if run.status == "pending"])
         remote = self.executor.machine.remote

@@ -56,6 +56,19 @@ def test_roboflows_copies_in_another_split_are_not_trained_on(tmp_path):
     assert "2 (0_jpg.rf.a.xml, 1_jpg.rf.a.xml)" in note(found, "left out of training")
 
 
+def test_folds_cover_the_training_and_validation_images_once_and_keep_copies_together(tmp_path):
+    for number in range(12):
+        save(tmp_path / "train" / f"{number}_jpg.rf.a", scene(number))
+        save(tmp_path / ("valid" if number % 2 else "train") / f"{number}_jpg.rf.b", scene(number)[::-1], (5, 5))
+    photos(tmp_path / "test", [20, 21])
+    folds = [Catalog(tmp_path, folds=4, fold=fold) for fold in range(4)]
+    assert [(len(fold.split("train")), len(fold.split("val"))) for fold in folds] == [(18, 6)] * 4
+    assert sorted(int(name) for fold in folds for name in subjects(fold, "val")) == list(range(12))
+    assert not any(subjects(fold, "train") & subjects(fold, "val") for fold in folds)
+    with pytest.raises(UserError, match="more than the 12 groups"):
+        Catalog(tmp_path, folds=13, fold=0).split("val")
+
+
 def test_roboflows_copies_in_joined_splits_are_held_out_together(tmp_path):
     for number in range(10):
         save(tmp_path / "train" / f"{number}_jpg.rf.a", scene(number))

@@ -9,7 +9,8 @@ from scipy import stats
 from ssd_lightning.evaluation import Scorer
 from ssd_lightning.evaluation.bootstrap import bootstrap_scores, resample_weights
 from ssd_lightning.evaluation.diagnosis import diagnose
-from ssd_lightning.evaluation.noise import Noise, Replicates
+from ssd_lightning.evaluation.noise import Comparison, Noise, Replicates, Uncertainty
+from ssd_lightning.evaluation.racing import eliminated, may_overtake
 from ssd_lightning.evaluation.scorer import summary_metrics
 from tests.evaluation.simulated import CLASSES, detect, split
 from tests.helpers import detections, targets
@@ -55,15 +56,14 @@ def test_the_interval_is_as_wide_as_a_plain_bootstraps():
 
 
 def simulated_sweep(seed, skills, seeds, seed_noise):
-    """Whether each pair of variants is told apart."""
+    """Returns whether each variant but the best is called worse."""
     (objects, hardness), rng, weights = split(150, seed), np.random.default_rng(seed), resample_weights(150)[:, :200]
     variants = [
         replicates(objects, hardness, rng.normal(skill, seed_noise, seeds), rng, weights, name)
         for name, skill in enumerate(skills)
     ]
     variants = [replace(variant, trained=seed_noise > 0) for variant in variants]
-    noise = Noise(variants, 150)
-    return [abs(a.mean - b.mean) > noise.least_difference(a, b) for a, b in combinations(variants, 2)]
+    return [comparison.is_significant for comparison in Noise(variants, 150).verdicts(variants).values()]
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def one_seed_each(scores, training=None):
 
 
 def told_apart(a, b):
-    return abs(a.mean - b.mean) > Noise([a, b], 175).least_difference(a, b)
+    return any(comparison.is_significant for comparison in Noise([a, b], 175).verdicts([a, b]).values())
 
 
 def test_with_one_seed_real_trainings_of_one_recipe_are_seldom_told_apart():
@@ -118,21 +118,60 @@ def test_one_training_under_two_nms_settings_gets_a_smaller_allowance():
 def test_another_variants_equal_seeds_do_not_remove_the_allowance():
     a, b = one_seed_each([0.5, 0.48])
     failed = Replicates({0: 0.0, 1: 0.0}, np.zeros(500), "learns nothing")
-    assert Noise([a, b, failed], 175).least_difference(a, b) > 0.04
+    assert Noise([a, b, failed], 175).of_difference(a, b).margin() > 0.035
 
 
 def test_with_no_noise_of_images_the_verdict_is_students():
     a, b = [0.5, 0.52, 0.54], [0.44, 0.46, 0.48]
     variants = [Replicates(dict(enumerate(scores)), np.zeros(9), name) for name, scores in enumerate((a, b))]
     interval = stats.ttest_ind(a, b).confidence_interval()
-    assert Noise(variants, 100).least_difference(*variants) == pytest.approx((interval.high - interval.low) / 2)
+    assert Noise(variants, 100).of_difference(*variants).margin() == pytest.approx((interval.high - interval.low) / 2)
+
+
+def with_image_noise(scores, deviation=0.01):
+    """Returns variants whose resamples are uncorrelated, so that every gap's deviation is sqrt(2) times theirs."""
+    columns = np.linalg.qr(np.column_stack([np.ones(500), np.random.default_rng(0).normal(size=(500, len(scores)))]))[0]
+    resampled = columns.T[1:] * deviation * 499**0.5
+    return [Replicates({0: score}, resampled[n], n, trained=False) for n, score in enumerate(scores)]
+
+
+def test_the_leaders_do_not_pay_for_hopeless_variants():
+    variants = with_image_noise([0.6, 0.59, 0.58, 0.57, 0.565, 0.565, *[0.2] * 14])
+    comparisons = Noise(variants, 500).verdicts(variants)
+    assert [index for index in sorted(comparisons) if not comparisons[index].is_significant] == [1, 2, 3, 4, 5]
+    # Tukey's table has 4.03 for six means, and 5.01 for twenty.
+    assert comparisons[1].least_difference == pytest.approx(4.03 * 0.01, rel=0.01)
+    assert comparisons[19].least_difference == pytest.approx(5.01 * 0.01, rel=0.01)
+
+
+def test_what_would_settle_a_tie_is_by_hand():
+    # Half of the least difference takes four times the data, or seeds alone if the images are not the limit.
+    images = Comparison(0.02, 0.04, Uncertainty(4e-4, 500, 0, 0, 0))
+    assert images.growth_to_settle(0.01) == pytest.approx((4, 4))
+    seeds = Comparison(0.02, 0.04, Uncertainty(0.5e-4, 500, 3.5e-4, 50, 0))
+    assert seeds.growth_to_settle(0.01) == pytest.approx((1, 7))
+
+
+def test_a_race_eliminates_more_boldly_than_a_verdict_and_keeps_seeds_for_close_rivals():
+    variants = with_image_noise([0.6, 0.57, 0.599])
+    noise = Noise(variants, 500)
+    assert not any(comparison.is_significant for comparison in noise.verdicts(variants).values())
+    assert eliminated(noise, variants) == [1]  # it is 2.1 deviations behind: over 1.96, and under 3.31 / sqrt(2)
+    trained = [replace(variant, trained=True) for variant in variants]  # a gap's deviation over seeds is then 0.021
+    assert may_overtake(noise, trained, margin=0.01) == [0, 2]
+    assert may_overtake(noise, trained, margin=0.04) == []
 
 
 def test_an_unstable_variant_does_not_drown_the_others():
     seeds = [[0.698, 0.7, 0.702], [0.598, 0.6, 0.602], [0.498, 0.5, 0.502], [0.65, 0.05, 0.62]]
     variants = [Replicates(dict(enumerate(scores)), np.zeros(9), name) for name, scores in enumerate(seeds)]
     noise = Noise(variants, 100)
-    assert noise.least_difference(*variants[:2]) < 0.01 < 0.3 < noise.least_difference(variants[0], variants[3])
+    assert (
+        noise.of_difference(*variants[:2]).margin()
+        < 0.01
+        < 0.3
+        < noise.of_difference(variants[0], variants[3]).margin()
+    )
 
 
 def test_variants_of_one_training_are_paired_and_are_no_replicates():
@@ -143,7 +182,7 @@ def test_variants_of_one_training_are_paired_and_are_no_replicates():
         stats.ttest_rel(a, b).confidence_interval(),
         stats.sem(b) * stats.t.ppf(0.975, 2),
     )
-    assert noise.least_difference(*variants) == pytest.approx((paired.high - paired.low) / 2)
+    assert noise.of_difference(*variants).margin() == pytest.approx((paired.high - paired.low) / 2)
     assert noise.margin(variants[1]) == pytest.approx(alone)
 
 

@@ -44,7 +44,7 @@ def test_the_cheapest_is_neither_slower_than_the_best_nor_far_behind(tmp_path, o
     study = Study([made_up(tmp_path, [(2, 0, 0.5, 10), other])])
     assert [variant.verdict for variant in study.ranked] == ["best", "tied"]
     assert study.cheapest is study.ranked[0]
-    assert "No cheaper variant" in study.conclusion.splitlines()[2]
+    assert "No cheaper variant" in study.conclusion
 
 
 def test_latencies_from_other_hardware_are_neither_mixed_nor_compared(tmp_path):

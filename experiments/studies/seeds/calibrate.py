@@ -29,8 +29,7 @@ def single_runs(study, variant):
 
 def calls_any_worse(sweep, images, allowance):
     sweep = [replace(run, trained=allowance) for run in sweep]
-    noise, best = Noise(sweep, images), max(sweep, key=lambda run: run.mean)
-    return any(best.mean - run.mean > noise.least_difference(best, run) for run in sweep if run is not best)
+    return any(comparison.is_significant for comparison in Noise(sweep, images).verdicts(sweep).values())
 
 
 def count_worse(sweeps, images):
