@@ -39,7 +39,7 @@ usage: ssd train [-m] [KEY=VALUE ...]
 
   data.root=DIR        A VOC or COCO folder, or a COCO JSON file
   out=DIR              Where results go; the same command with the same out resumes
-  reuse=true           Keep using the runs in out, although the code or the data has changed
+  hydra/sweeper=race   Train only what may be the best; joint=true shares a backbone that trains
   experiment=          fast, tutorial, ssd300, ssd512, mobilenet_v1, ssdlite320
   matcher=             ssd, atss, task_aligned
   loss=                multibox, bce, focal, quality_focal
@@ -48,7 +48,7 @@ usage: ssd train [-m] [KEY=VALUE ...]
   checkpoint=RUN       Fine-tune this detector, on other classes or anchors if need be
   Common keys          anchors.grids anchors.k anchors.zoom matcher.threshold nms.iou
                        backbone.name backbone.frozen data.size data.batch_size
-                       optimizer.lr trainer.max_epochs trainer.devices seed dry_run
+                       optimizer.lr trainer.max_epochs trainer.devices data.folds seed dry_run reuse
 
 {_FLAGS}""",
     "eval": f"""\

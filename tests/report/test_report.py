@@ -74,7 +74,9 @@ def test_the_conclusion_names_the_best_its_equals_and_the_cheapest(tmp_path):
     study = Study([made_up(tmp_path, [(1, 0, 0.3, 1), (2, 0, 0.49, 10.5), (3, 0, 0.495, 10), (4, 0, 0.5, 20)])])
     assert study.conclusion.splitlines() == [
         "The best variant is #1 (anchors.k=4), with val/map 0.500 ± 0.036.",
-        "#2 (anchors.k=3) and #3 (anchors.k=2) are within the noise of #1. "
+        "#2 (anchors.k=3) and #3 (anchors.k=2) are within the noise of #1: there is not enough evidence either way.",
+        "#2 may be up to 0.055 behind. If its gap stays as it is, about 50,000 validation images and 101 seeds would "
+        "settle it.",
         "The other variant is worse by more than the noise.",
         "The cheapest variant that is tied with #1 and within 3% of its score is #3 (anchors.k=2), "
         "which scores 0.010 less.",
