@@ -25,7 +25,7 @@ TRUE_SCORES = {
 
 @dataclass
 class World:
-    """The standard deviations of a score, as measured in studies/shortcuts.
+    """The standard deviations of a score, as measured on BCCD in studies/shortcuts and studies/seeds.
 
     Attributes:
         images: Over validation sets, beyond what all the variants share.
@@ -33,10 +33,10 @@ class World:
         shrinkage: The factor by which joint training scales the differences between variants.
     """
 
-    images: float = 0.013
+    images: float = 0.009
     seeds: float = 0.012
-    joint: float = 0.015
-    shrinkage: float = 1.0
+    joint: float = 0.021
+    shrinkage: float = 0.9
     image_count: int = 87
 
     def sweep(self, truth, seeds, rng):

@@ -69,8 +69,8 @@ def test_a_saved_member_detects_scores_exports_and_trains_on(ssd):
 def test_a_saved_member_can_be_exported(ssd):
     module = trained(RECIPE, scenes())
     module.save_detector("mine.ckpt")
-    ssd("export", "checkpoint=mine.ckpt", "out=mine.onnx")
-    ssd("eval", "checkpoint=mine.onnx", "out=scored")
+    ssd("export", "checkpoint=mine.ckpt", "out=deploy")
+    ssd("eval", "checkpoint=deploy/detector.onnx", "out=scored")
     assert metrics("scored")["val/map"] == pytest.approx(module.members[0].figures[0]["map"], abs=1e-3)
 
 
