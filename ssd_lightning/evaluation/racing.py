@@ -8,12 +8,13 @@ from ssd_lightning.evaluation.noise import SIGNIFICANCE_LEVEL, Noise, Replicates
 
 
 def eliminated(noise: Noise, variants: Sequence[Replicates]) -> list[int]:
-    """Returns the indices of the variants that are not the best, with a 5% risk of naming the one that is.
+    """Returns the indices of the variants that are not the best, with a 2.5% risk of naming the one that is.
 
     Only the true best has to be protected, and only from its rivals (Hsu's comparisons with the best). So the test is
     one-sided, and is corrected for one comparison with each rival that is left. That is bolder than a verdict.
+    A race looks several times, which together keeps the risk under 5%.
     """
-    comparisons = noise.step_down(variants, lambda left: 2 * SIGNIFICANCE_LEVEL / (left - 1))
+    comparisons = noise.step_down(variants, lambda left: SIGNIFICANCE_LEVEL / (left - 1))
     return [index for index, comparison in comparisons.items() if comparison.is_significant]
 
 

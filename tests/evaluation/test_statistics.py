@@ -153,10 +153,10 @@ def test_what_would_settle_a_tie_is_by_hand():
 
 
 def test_a_race_eliminates_more_boldly_than_a_verdict_and_keeps_seeds_for_close_rivals():
-    variants = with_image_noise([0.6, 0.57, 0.599])
+    variants = with_image_noise([0.6, 0.5675, 0.599])
     noise = Noise(variants, 500)
     assert not any(comparison.is_significant for comparison in noise.verdicts(variants).values())
-    assert eliminated(noise, variants) == [1]  # it is 2.1 deviations behind: over 1.96, and under 3.31 / sqrt(2)
+    assert eliminated(noise, variants) == [1]  # it is 2.30 deviations behind: over 2.24, and under Tukey's 2.34
     trained = [replace(variant, trained=True) for variant in variants]  # a gap's deviation over seeds is then 0.021
     assert may_overtake(noise, trained, margin=0.01) == [0, 2]
     assert may_overtake(noise, trained, margin=0.04) == []
