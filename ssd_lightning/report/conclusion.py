@@ -117,6 +117,8 @@ def _race(study: Study) -> Iterator[str]:
             f"A race left {untrained} of the {len(runs)} runs untrained, and eliminated {eliminated} of the "
             f"{len(study.variants)} variants. The column race of variants.csv says when and why."
         )
+    if study.screened_out:
+        yield "Only the contenders were trained alone, so see screening/report.html for the effect of each key."
 
 
 def _cheapest(study: Study) -> Iterator[str]:

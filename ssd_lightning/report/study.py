@@ -98,6 +98,11 @@ class Study:
         """The best variant, followed by those that are tied with it."""
         return [variant for variant in self.ranked if variant.verdict in (BEST, TIED)]
 
+    @property
+    def screened_out(self) -> list[Variant]:
+        """The variants that a race eliminated before they had a score."""
+        return [variant for variant in self.ranked if variant.eliminated and variant.score is None]
+
     @cached_property
     def cheapest(self) -> Variant | None:
         """The fastest contender that scores nearly as much as the best, if their latencies can be compared."""

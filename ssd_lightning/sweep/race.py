@@ -9,12 +9,14 @@ from pathlib import Path
 from ssd_lightning.config import without
 from ssd_lightning.errors import UserError
 from ssd_lightning.evaluation.racing import eliminated, may_overtake
+from ssd_lightning.report.page import write_report
 from ssd_lightning.report.study import Study, is_test_split
 from ssd_lightning.report.variant import Variant
 from ssd_lightning.runs.folder import Status
 from ssd_lightning.settings import Fraction, Positive, component
 from ssd_lightning.sweep.jobs import Job
 from ssd_lightning.sweep.plan import plan
+from ssd_lightning.sweep.results import writing
 from ssd_lightning.sweep.sweep import Sweep
 
 _NO_LOGGER = {"_target_": "ssd_lightning.runs.loggers.Logger"}
@@ -137,6 +139,8 @@ def _screen(field: list[_Entrant], sweep: Sweep) -> list[_Entrant]:
     with sweep.subsweep("screening") as screening:
         screening.enrol(all_jobs)
         screening.run(all_jobs)
+        with writing(screening.out):
+            write_report(Study([screening.out]), screening.out)
 
     # A variant that failed here, or that was left alone on its backbone, has no score that compares. It goes on.
     def is_joint(job: Job) -> bool:

@@ -62,6 +62,8 @@ def test_it_screens_jointly_trains_the_contenders_and_gives_seeds_to_the_close_o
     assert rows[3]["race"] == "Eliminated in the joint screening: it scored 0.310 to the 0.612 of anchors.k=2."
     assert "A race left 11 of the 18 runs untrained, and eliminated 3 of the 6 variants." in said
     assert "trained jointly" not in said
+    has_effects = ["The effect of each key" in Path(out, "report.html").read_text() for out in ("o", "o/screening")]
+    assert has_effects == [False, True]
 
 
 def test_on_a_frozen_backbone_the_first_seed_screens(ssd, trained):

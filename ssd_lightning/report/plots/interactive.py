@@ -37,7 +37,8 @@ def highlighted_variants(study: Study) -> list[Variant]:
 def study_plots(study: Study) -> dict[str, dict[str, Plot]]:
     """Returns the plots by section of the report and by name. A section with no plots is left out."""
     sections = {
-        "effects": dict(_key_effects(study)) | dict(_heat_maps(study)),
+        # A mean over the variants that a race has kept would credit their values with the losers' absence.
+        "effects": {} if study.screened_out else dict(_key_effects(study)) | dict(_heat_maps(study)),
         "costs": dict(_score_against_costs(study)),
         "curves": dict(_learning_curves(study)),
     }
