@@ -25,7 +25,7 @@ def train(root, run, epochs=6):
 
     Gives (seconds, validation mAP) after each of those. Its clock stops while it is scored.
     """
-    keep_freed_memory(unlimited=True)  # as our module does for itself
+    keep_freed_memory(unlimited=True)  # as our command line does
     data, model, steps, advance = _training(root, epochs)
     curve, seconds = [], 0.0
     for _ in range(epochs):

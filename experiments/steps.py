@@ -32,6 +32,7 @@ from ssd_lightning.model import (
 )
 from ssd_lightning.model.pyramid import Pyramid
 from ssd_lightning.pretrained import locate
+from ssd_lightning.process import quiet_lightning
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.training import builders
 from ssd_lightning.training.depthwise import speed_up_depthwise
@@ -44,7 +45,7 @@ STEPS = {"ssdlite320": (2, 10), "ssd300": (1, 2)} if ON_CPU else dict.fromkeys(M
 
 
 def training(options, stock_peer=True):
-    """Each in a fresh process, since our module changes the allocator of its own."""
+    """Each in a fresh process, since our side changes the allocator of its own."""
 
     def rate(function, *arguments):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -58,7 +59,9 @@ def training(options, stock_peer=True):
             yield f"Training `{name}`", f"{ours:.1f} images/s", f"{peers[tuned]}: {theirs:.1f} images/s", ours / theirs
 
 
+@quiet_lightning()
 def _our_rate(root, name):
+    keep_freed_memory(unlimited=True)  # as the command line does
     (warm, counted), marks, images = STEPS[name], [], []
 
     class Clock(pl.Callback):
