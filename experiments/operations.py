@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from ssd_lightning.data import Augment, DetectionDataModule, Flip, Zoom
 from ssd_lightning.model import Anchors, TimmBackbone
+from ssd_lightning.process import quiet_lightning
 from ssd_lightning.structures import Batch
 from ssd_lightning.training import Recipe, SSDMatcher, SSDModule, graphed_steps
 from ssd_lightning.training.cuda_graphs import tensors_in
@@ -69,6 +70,7 @@ def operations(recipes, device, graphs):
     return counter.count
 
 
+@quiet_lightning()
 def print_operations():
     device = "cuda" if torch.cuda.is_available() else "meta"
     for graphs, name in ((False, "one by one"), (True, "with CUDA graphs")):

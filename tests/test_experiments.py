@@ -39,7 +39,7 @@ def test_the_papers_ablations_have_its_numbers_of_boxes(choice, boxes):
         ("paper", "shapes/variants.csv", 3),
         ("matchers", "atss/variants.csv", 3),
         ("fitted", "bccd/report/variants.csv", 4),
-        ("shortcuts", "comparison/comparison.csv", 5),
+        ("shortcuts", "comparison/comparison.csv", 6),
     ],
 )
 def test_a_study_runs_to_its_table(voc_mini, tmp_path, study, result, rows):

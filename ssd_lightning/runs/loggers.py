@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ssd_lightning.errors import UserError
-from ssd_lightning.evaluation.artifacts import Picture
 from ssd_lightning.runs.folder import Metrics, Run, Status
+
+if TYPE_CHECKING:  # which imports torchmetrics, and reports do without that
+    from ssd_lightning.evaluation.artifacts import Picture
 
 
 @dataclass
@@ -18,7 +20,7 @@ class RunResult:
 
     status: Status
     metrics: Metrics
-    pictures: Sequence[Picture]
+    pictures: Sequence["Picture"]
     classes: Sequence[str]
 
 

@@ -17,9 +17,10 @@ import wandb
 
 from ssd_lightning.config import label, leaves
 from ssd_lightning.errors import UserError, describe
+from ssd_lightning.evaluation.artifacts import Picture
 from ssd_lightning.inference.checkpoint import Checkpoint
 from ssd_lightning.runs.folder import Metrics, Run
-from ssd_lightning.runs.loggers import Logger, Picture, RunResult, Summary
+from ssd_lightning.runs.loggers import Logger, RunResult, Summary
 from ssd_lightning.runs.redaction import redacted, without_paths
 from ssd_lightning.settings import Positive, Whole, checked
 from ssd_lightning.structures import Detections
