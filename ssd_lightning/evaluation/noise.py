@@ -198,10 +198,16 @@ class Noise:
 
 @cache
 def _tukey_level(variants: int) -> float:
-    """Returns the two-sided level for one pair at which Tukey's range test of so many variants rejects."""
-    from scipy.stats import studentized_range  # slow to import
+    """Returns the two-sided level for one pair at which Tukey's range test of so many variants rejects.
 
-    critical = studentized_range.ppf(1 - SIGNIFICANCE_LEVEL, variants, math.inf) / math.sqrt(2)
+    It integrates the distribution of the range of normal values. Importing `scipy.stats` for that would add a third
+    to the time of a report.
+    """
+    lowest, ranges = np.linspace(-8, 8, 161), np.linspace(2, 10, 1601)
+    within_range = ndtr(lowest + ranges[:, None]) - ndtr(lowest)
+    density = np.exp(-(lowest**2) / 2) / math.sqrt(2 * math.pi)
+    probabilities = variants * np.trapezoid(density * within_range ** (variants - 1), lowest)
+    critical = np.interp(1 - SIGNIFICANCE_LEVEL, probabilities, ranges) / math.sqrt(2)
     return 2 * float(ndtr(-critical))
 
 

@@ -9,7 +9,7 @@ from scipy import stats
 from ssd_lightning.evaluation import Scorer
 from ssd_lightning.evaluation.bootstrap import bootstrap_scores, resample_weights
 from ssd_lightning.evaluation.diagnosis import diagnose
-from ssd_lightning.evaluation.noise import Comparison, Noise, Replicates, Uncertainty
+from ssd_lightning.evaluation.noise import Comparison, Noise, Replicates, Uncertainty, _tukey_level
 from ssd_lightning.evaluation.racing import eliminated, may_overtake
 from ssd_lightning.evaluation.scorer import summary_metrics
 from tests.evaluation.simulated import CLASSES, detect, split
@@ -142,6 +142,12 @@ def test_the_leaders_do_not_pay_for_hopeless_variants():
     # Tukey's table has 4.03 for six means, and 5.01 for twenty.
     assert comparisons[1].least_difference == pytest.approx(4.03 * 0.01, rel=0.01)
     assert comparisons[19].least_difference == pytest.approx(5.01 * 0.01, rel=0.01)
+
+
+@pytest.mark.parametrize("variants", [2, 3, 24, 5000])
+def test_tukeys_level_is_scipys(variants):
+    critical = stats.studentized_range.ppf(0.95, variants, np.inf) / 2**0.5
+    assert _tukey_level(variants) == pytest.approx(2 * stats.norm.sf(critical), rel=1e-3)
 
 
 def test_what_would_settle_a_tie_is_by_hand():
