@@ -52,7 +52,7 @@ PAGES = [path.name for path in sorted(DOCS.glob("*.md")) if blocks(path.read_tex
 
 @pytest.mark.parametrize(
     "page",
-    quick_and_slow([page for page in PAGES if page not in _WITH_FILES], lambda page: page in ("sweeps.md", "data.md")),
+    quick_and_slow([page for page in PAGES if page not in _WITH_FILES], lambda page: page == "sweeps.md"),
 )
 def test_commands_run(ssd, page):
     run_commands(ssd, page_text(page))

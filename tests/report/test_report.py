@@ -33,7 +33,7 @@ def test_the_page_works_offline_sorts_and_keeps_text_as_text(swept, opened):
 
 def test_seeds_are_one_row(swept):
     rows, runs = table(swept / "variants.csv"), table(swept / "results.csv")
-    assert [(row["seeds"], row["status"]) for row in rows] == [("2", "")] * 2 + [("0", "diverged")] * 2
+    assert [(row["seeds"], row["status"]) for row in rows] == [("2", "finished")] * 2 + [("0", "diverged")] * 2
     own = [run for run in runs if run["anchors.k"] == rows[0]["anchors.k"] and run["status"] == "finished"]
     assert float(rows[0]["val/voc07_map"]) == pytest.approx(fmean(float(run["val/voc07_map"]) for run in own))
 
