@@ -48,9 +48,14 @@ def run_sweep(overrides: Sequence[str], out: StrPath | None = None, config_dir: 
     return load_sweep(composer.out)
 
 
-def load_sweep(folder: StrPath) -> Study:
-    """Returns the study of an earlier sweep's folder. It needs neither the data nor a GPU."""
-    return Study([Path(folder)])
+def load_sweep(folder: StrPath, monitor: str | None = None, baseline: int | None = None) -> Study:
+    """Returns the study of an earlier sweep's folder. It needs neither the data nor a GPU.
+
+    Args:
+        monitor: Another metric to rank by, such as `map_75` or `ap_50/dog`.
+        baseline: The number of the row that the others are compared with.
+    """
+    return Study([Path(folder)], monitor=monitor, baseline=baseline)
 
 
 def run_command(command: Command, composer: Composer) -> bool:

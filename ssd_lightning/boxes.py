@@ -27,6 +27,12 @@ def iou(a: Tensor, b: Tensor) -> Tensor:
     return intersection / union
 
 
+def intersection_over_area(a: Tensor, b: Tensor) -> Tensor:
+    """Returns the share of each box of `a` that its box of `b` covers."""
+    intersection, _ = _intersection_and_union(a, b)
+    return intersection / sizes(a).prod(dim=-1).clamp(min=_TINY)
+
+
 def generalized_iou(a: Tensor, b: Tensor) -> Tensor:
     """Returns the generalized IoU (Rezatofighi et al., 2019) of each pair."""
     intersection, union = _intersection_and_union(a, b)

@@ -3,7 +3,8 @@
 import inspect
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 from ssd_lightning.errors import UserError, describe, suggest
 
 Config = dict[str, Any]
+REPLICATE_KEYS = ("seed", "data.fold")  # runs that differ only in these are one variant
 
 
 def build(node: Any, key: str, **given: Any) -> Any:
@@ -112,6 +114,13 @@ def without(config: Config, *keys: str) -> Config:
 
 def ranks(config: Config) -> int:
     return config["trainer"]["devices"] * config["trainer"].get("num_nodes", 1)
+
+
+def short_keys(keys: Collection[str]) -> dict[str, str]:
+    """Returns each dotted key's last part, or the whole key where that part says too little or is not unique."""
+    last_parts = {key: key.rpartition(".")[2] for key in keys}
+    counts = Counter(last_parts.values())
+    return {key: key if counts[part] > 1 or part == "_target_" else part for key, part in last_parts.items()}
 
 
 def label(value: Any) -> str:

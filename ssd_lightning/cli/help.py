@@ -8,7 +8,7 @@ Train, sweep and score single-shot detectors.
   ssd data     Check a data set, and picture it in one page
   ssd anchors  Measure how well default boxes cover the labels, or fit better ones
   ssd train    Train one detector, or with -m a sweep of them together
-  ssd report   Rebuild a sweep's report, or merge several
+  ssd report   Rank a sweep by any metric, merge several, and write tables for a paper
   ssd compare  Say how well cheap sweeps rank settings as a costly one does
   ssd promote  Fine-tune a sweep's best variants in full
   ssd eval     Score a checkpoint, or another detector's saved detections
@@ -40,6 +40,7 @@ usage: ssd train [-m] [KEY=VALUE ...]
   data.root=DIR        A VOC or COCO folder, or a COCO JSON file
   out=DIR              Where results go; the same command with the same out resumes
   hydra/sweeper=race   Train only what may be the best; joint=true shares a backbone that trains
+  hydra/sweeper=ablation   Change one key at a time; hydra.sweeper.paired=[A,B] sweeps keys in pairs
   experiment=          fast, tutorial, ssd300, ssd512, mobilenet_v1, ssdlite320
   matcher=             ssd, atss, task_aligned
   loss=                multibox, bce, focal, quality_focal
@@ -55,10 +56,12 @@ usage: ssd train [-m] [KEY=VALUE ...]
 usage: ssd eval [-m] [KEY=VALUE ...]
 
   ssd eval checkpoint=RUN split=test
+  ssd eval checkpoint=SWEEP top=3 split=test                             every seed of the best variants
   ssd eval -m checkpoint=RUN nms.iou=0.3,0.45,0.6 nms.score=0.01,0.1     one forward pass
   ssd eval detections=results.json data.root=DIR split=test
 
   checkpoint=RUN       A run's folder, a .ckpt or .onnx file; its config is the starting point
+  checkpoint=SWEEP     Its top=N variants (3), by its own metric or monitor=; the scores join its report
   detections=PATH      COCO results JSON, or a folder of the VOC devkit's text files
   split=NAME           val (the default), test, or any split of the data set
   out=DIR              Where results go
@@ -99,8 +102,13 @@ usage: ssd report SWEEP... [KEY=VALUE,... ...] [out=DIR]
   ssd report outputs/first                         rebuilds its report.html
   ssd report outputs/first outputs/more out=both   merges them; other seeds of a variant join its row
   ssd report outputs/first matcher=atss            only those variants
+  ssd report outputs/first monitor=map_75          ranked by another metric, with no data or weights
+  ssd report outputs/first baseline=3              each row's difference from row 3
 
-It also plots the scores in scores.png. A single run's folder will do for a sweep.
+  monitor=METRIC       map, map_50, map_75, mar_100, voc07_map; a size, as in map_small or
+                       map_small_third; one class, as in ap_50/dog or voc07_ap/dog
+
+It also writes table.md, table.tex, and scores.png, .svg and .pdf. A single run's folder will do for a sweep.
 """,
     "compare": """\
 usage: ssd compare COSTLY CHEAP... [KEY=VALUE,... ...] [out=DIR]

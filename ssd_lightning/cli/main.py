@@ -24,6 +24,8 @@ _JOB_COMMANDS = {
     "explain": "explain:Explain",
     "lr": "lr:FindRate",
 }
+# Those of them that take a sweep, and sweep over its best checkpoints.
+_FINALIST_COMMANDS = {"promote": "promote:Promote", "eval": "evaluate_sweep:EvalSweep"}
 
 
 def main() -> None:
@@ -57,8 +59,10 @@ def _run_jobs(name: str, arguments: Sequence[str]) -> int:
 
     options = _parser(name).parse_intermixed_args(arguments)
     command = None
-    if name == "promote":
-        command, options.overrides = _command_class(name).from_arguments(options.overrides)
+    if name == "promote" or (name == "eval" and any(map(_names_a_sweep, options.overrides))):
+        with importing():
+            finalists_command = _command_class(_FINALIST_COMMANDS[name])
+        command, options.overrides = finalists_command.from_arguments(options.overrides)
         options.multirun = True
     base = "eval" if name == "eval" else "train"
     composer = Composer(base, options.overrides, options.multirun, options.config_dir, options.config_name)
@@ -74,7 +78,7 @@ def _run_jobs(name: str, arguments: Sequence[str]) -> int:
         from ssd_lightning.api import run_command
         from ssd_lightning.hardware import keep_freed_memory
 
-        command = command or _command_class(name)()
+        command = command or _command_class(_JOB_COMMANDS[name])()
     keep_freed_memory(unlimited=True)
     try:
         return 0 if run_command(command, composer) else 1
@@ -84,8 +88,13 @@ def _run_jobs(name: str, arguments: Sequence[str]) -> int:
         return 130
 
 
-def _command_class(name: str) -> Any:
-    return pkgutil.resolve_name(f"ssd_lightning.commands.{_JOB_COMMANDS[name]}")
+def _names_a_sweep(argument: str) -> bool:
+    key, _, value = argument.lstrip("+").partition("=")
+    return key == "checkpoint" and Path(value.strip("'\""), "sweep.json").expanduser().exists()
+
+
+def _command_class(path: str) -> Any:
+    return pkgutil.resolve_name(f"ssd_lightning.commands.{path}")
 
 
 def _say_how_to_resume(arguments: Sequence[str], out: Path, on_cluster: bool) -> None:

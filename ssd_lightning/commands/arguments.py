@@ -27,6 +27,12 @@ def sweeps_and_choices(command: str, arguments: Sequence[str]) -> tuple[list[Pat
     return folders, Path(out) if out else None, {key: listed_values(key, text) for key, text in values.items()}
 
 
+def take_options(arguments: Sequence[str], *keys: str) -> tuple[dict[str, str], list[str]]:
+    """Returns the text that is given for each of these keys, and the other arguments."""
+    taken = [text for text in arguments if "=" in text and text.lstrip("+").partition("=")[0] in keys]
+    return dict(map(_split_setting, taken)), [text for text in arguments if text not in taken]
+
+
 def _split_setting(argument: str) -> tuple[str, str]:
     key, _, value = argument.lstrip("+").partition("=")
     if not value:

@@ -43,14 +43,14 @@ def evaluate_group(
     config = runs[0].config
     if config["detections"]:
         release_device()
-        _score_saved(runs[0])
+        _score_saved(runs[0], group.out)
         return
     checkpoint = open_detector(Path(config["checkpoint"]), config["trust"] is True)
     data = scored_data(config, checkpoint)
     if isinstance(checkpoint, Exported):
         release_device()
         for run in runs:
-            _score_exported(run, checkpoint, data)
+            _score_exported(run, checkpoint, data, group.out)
         return
 
     scoring = data.catalog.scoring
@@ -67,7 +67,7 @@ def evaluate_group(
     if not member.is_healthy:
         raise UserError(f"{config['checkpoint']} gives outputs that are not finite: try trainer.precision=32-true.")
 
-    evaluator = Evaluator(trainer, module, data)
+    evaluator = Evaluator(trainer, module, data, group.out)
     if trainer.is_global_zero:
         evaluator.measure_latencies()
     release_device()
@@ -97,7 +97,7 @@ def _monitor(config: Config, scoring: str) -> str:
     return f"{config['split']}/{summary_metrics(scoring)[0]}"
 
 
-def _score_exported(run: Run, exported: Exported, data: DetectionDataModule) -> None:
+def _score_exported(run: Run, exported: Exported, data: DetectionDataModule, out: Path) -> None:
     """Scores an exported detector. NMS is inside it, so each NMS config takes a pass of its own."""
     config = run.config
     scoring = data.catalog.scoring
@@ -110,12 +110,12 @@ def _score_exported(run: Run, exported: Exported, data: DetectionDataModule) -> 
         scorer.update(exported.runtime(images.permute(0, 2, 3, 1).numpy(), nms).scaled(targets.sizes), targets)
     metrics = {name: float(value) for name, value in scorer.compute().items()}
     detections, targets = scorer.scored
-    writer = ArtifactWriter(dataset.records, targets, data.classes, scoring)
+    writer = ArtifactWriter(out, dataset.records, targets, data.classes, scoring)
     writer.write(run.folder, _monitor(config, scoring), detections)
     _finish(run, metrics, {})
 
 
-def _score_saved(run: Run) -> None:
+def _score_saved(run: Run, out: Path) -> None:
     """Scores the detections that another detector has saved."""
     config = run.config
     data, split = saved_split(config)
@@ -123,7 +123,8 @@ def _score_saved(run: Run) -> None:
     detections = read_detections(Path(config["detections"]), records, data.catalog.categories)
     targets = records.targets(data.classes, torch.float64)
     scoring = data.catalog.scoring
-    ArtifactWriter(records, targets, data.classes, scoring).write(run.folder, _monitor(config, scoring), detections)
+    writer = ArtifactWriter(out, records, targets, data.classes, scoring)
+    writer.write(run.folder, _monitor(config, scoring), detections)
     _finish(run, Scorer(data.classes, scoring).score(detections, targets), {})
 
 

@@ -76,7 +76,7 @@ def train_group(
         recorder.score_best_weights(trainer)
         seconds = round(recorder.seconds, 1)
 
-        evaluator = Evaluator(trainer, module, data)
+        evaluator = Evaluator(trainer, module, data, group.out)
         if trainer.is_global_zero:
             evaluator.measure_latencies()
         release_device()

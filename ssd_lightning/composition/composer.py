@@ -1,7 +1,6 @@
 """Composes a command's configs with Hydra, and turns each set of overrides into a job."""
 
 import copy
-import itertools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from ssd_lightning.composition.combinations import combinations
 from ssd_lightning.composition.hydra_internals import config_loader, hydra_context
 from ssd_lightning.composition.overrides import (
     FILE_PREFIX,
@@ -118,11 +118,11 @@ class Composer:
 
     def own_sweeper(self) -> Any:
         """Returns our sweeper, such as the race, that decides which jobs of `grid` run. None stands for all."""
-        node = without(self.setting("hydra.sweeper"), "params")
+        node = without(self.setting("hydra.sweeper"), "params", "paired", "one_key_at_a_time")
         if not node.get("_target_", "").startswith("ssd_lightning."):
             return None
         if not self.multirun:
-            raise UserError("This hydra/sweeper chooses among the variants of a sweep: add -m.")
+            raise UserError("This hydra/sweeper chooses the variants of a sweep: add -m.")
         return build(node, "hydra.sweeper")
 
     def flag(self, key: str) -> bool | None:
@@ -132,14 +132,17 @@ class Composer:
         return value
 
     def grid(self) -> list[tuple[str, ...]]:
-        """Returns the overrides of each job: one for every combination of the swept values."""
-        axes = [
-            [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
+        """Returns the overrides of each job: by default, one for every combination of the swept values."""
+        overrides = self._grid_overrides()
+        values = {
+            override.key_or_group: [f"{override.get_key_element()}={each}" for each in override.sweep_string_iterator()]
             if override.is_sweep_override()
             else [str(override.input_line)]
-            for override in self._grid_overrides()
-        ]
-        return list(itertools.product(*axes))
+            for override in overrides
+        }
+        swept = [override.key_or_group for override in overrides if override.is_sweep_override()]
+        sweeper = self.setting("hydra.sweeper")
+        return combinations(values, swept, sweeper.get("paired"), sweeper.get("one_key_at_a_time", False))
 
     def job(self, overrides: Sequence[str], command: "Command") -> Job:
         """Returns the job that these overrides describe, with its config completed by the command."""
@@ -193,6 +196,7 @@ class Composer:
         overrides = self._grid_overrides()
         if not self.searches:
             check_grid(overrides)
+            self.grid()  # refuses a sweep that is too large, before the libraries are imported
         if self.setting("hydra.sweeper.n_trials") == 0:
             raise UserError("hydra.sweeper.n_trials is 0, so nothing would run: give it a number of trials.")
         if "direction" in self.master.hydra.sweeper and not direction_is_typed:

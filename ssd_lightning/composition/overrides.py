@@ -12,6 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from ssd_lightning import limits
+from ssd_lightning.composition.combinations import too_many_variants
 from ssd_lightning.config import label
 from ssd_lightning.errors import UserError, listing
 
@@ -93,14 +94,14 @@ def named_choices(options: Iterable[str]) -> list[str]:
 
 
 def check_grid(overrides: Iterable[Override]) -> None:
-    """Refuses a grid that cannot be spelt out, or that is too large. The last override of a key counts."""
+    """Refuses a key whose values cannot be spelt out, or are too many. The last override of a key counts."""
     sweeps = [each for each in {each.key_or_group: each for each in overrides}.values() if each.is_sweep_override()]
     for override in sweeps:
         if not override.is_discrete_sweep():
             remedy = "list them, write range(START,STOP,STEP), or search it with hydra/sweeper=optuna"
             raise UserError(f"{_as_typed(override)} has no list of values for a grid to go through: {remedy}.")
-    if math.prod(map(_count, sweeps)) > limits.VARIANTS:
-        raise UserError(f"This sweep is past the limit of {limits.VARIANTS:,} variants: give fewer values.")
+        if _count(override) > limits.VARIANTS:
+            raise too_many_variants()
 
 
 def _glob_matches(override: Override) -> list[str]:

@@ -1,3 +1,3 @@
-from .coco import COCOMetric as COCOMetric
+from .scorer import COCOMetric as COCOMetric
 from .scorer import Scorer as Scorer
-from .voc import VOCMetric as VOCMetric
+from .scorer import VOCMetric as VOCMetric

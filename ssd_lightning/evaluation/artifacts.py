@@ -1,50 +1,38 @@
-"""Writes a run's `evidence.json` and example images, so that a report needs neither the data nor the weights."""
+"""Writes what a report needs of a run, so that it can do without the data and the weights."""
 
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 import numpy as np
-import torch
-from PIL import Image
-from torch import Tensor
 
-from ssd_lightning.data import Record
-from ssd_lightning.data.images import read_thumbnail
-from ssd_lightning.evaluation.bootstrap import bootstrap_scores, resample_weights
-from ssd_lightning.evaluation.caps import detection_cap
+from ssd_lightning.data.records import Records
+from ssd_lightning.evaluation.bootstrap import score_with_resamples
+from ssd_lightning.evaluation.coco import error_costs
 from ssd_lightning.evaluation.diagnosis import Diagnosis, diagnose
-from ssd_lightning.files import replacing, write_text
+from ssd_lightning.evaluation.examples import (
+    NUM_EXAMPLES,
+    Example,
+    Picture,
+    examples,
+    most_errors,
+    pictures,
+    spread_images,
+)
+from ssd_lightning.evaluation.file_names import DETECTIONS_FILE, SPLITS_FOLDER
+from ssd_lightning.evaluation.stored import ScoredSplit, save_detections
+from ssd_lightning.files import digest, replacing, write_text
 from ssd_lightning.structures import Detections, Targets
 
 if TYPE_CHECKING:
     from ssd_lightning.model import Anchors
 
-_NUM_EXAMPLES = 6
-_THUMBNAIL_SIDE = 480
-_EXTRA_DETECTIONS = 5  # a `Picture` has this many more detections than objects
-
-
-@dataclass
-class Picture:
-    """A validation image, with its objects (at a score of 1) and its best detections, in its pixels."""
-
-    image: Image.Image
-    objects: Detections
-    detections: Detections
-
-
-class Example(TypedDict):
-    """An example image's boxes, each as [x1, y1, x2, y2, caption, kind] in the pixels of its file in `examples/`."""
-
-    size: tuple[int, int]
-    objects: list[list[Any]]
-    detections: list[list[Any]]
+_MOST_COMPARED_IMAGES = 500  # of which a sweep keeps small copies, to show where two variants differ
 
 
 class Evaluation(TypedDict):
@@ -56,23 +44,25 @@ class Evaluation(TypedDict):
     resampled: list[float]  # the monitored metric on each bootstrap resample of the images
     diagnosis: Diagnosis
     shapes: list[dict[str, Any]]  # the anchors' description, with each shape's `true` and `false` detections
-    examples: list[Example]
+    examples: list[Example]  # of the images in `examples/`
     latency: float | None  # milliseconds
     backbone_latency: NotRequired[float]  # the backbone's part of `latency`
     backbone_stages: NotRequired[int]  # how many of the backbone's feature maps were computed in that time
-
-
-class _Thumbnail(NamedTuple):
-    image_index: int
-    image: Image.Image
-    scale: float  # its size over the original's
+    grid_stages: NotRequired[list[int]]  # the backbone's feature map that feeds each grid, counted from 1
+    error_costs: NotRequired[dict[str, float]]  # what AP50 would gain without each kind of error
+    scored_split: NotRequired[str]  # the name of its `ScoredSplit`
 
 
 @dataclass
 class ArtifactWriter:
-    """Writes the evaluation files of runs that were scored on `targets`, whose ids are indices into `records`."""
+    """Writes the evaluation files of runs that were scored on `targets`, whose ids are indices into `records`.
 
-    records: Sequence[Record]
+    Attributes:
+        out: The folder of the runs' sweep, or of a single run.
+    """
+
+    out: Path
+    records: Records
     targets: Targets
     classes: Sequence[str]
     scoring: str
@@ -84,82 +74,62 @@ class ArtifactWriter:
         detections: Detections,
         anchors: "Anchors | None" = None,
         latency: tuple[float, float] = (0, 0),
-        backbone_stages: int = 0,
+        grid_stages: Sequence[int] = (),
     ) -> Evaluation:
-        """Writes `evidence.json` and `examples/` into a run's folder, and returns the content of the former.
+        """Writes a run's `evidence.json`, detections and example images, and returns the content of the first.
 
         Args:
             latency: The milliseconds of the backbone and of the rest of the detector, if they were timed.
         """
         diagnosis, kept, kinds = diagnose(detections, self.targets, self.classes, self.scoring)
         metric = monitor.rpartition("/")[2]
-        resampled = bootstrap_scores(metric, detections, self.targets, self.classes, self._weights)
+        _, resampled = score_with_resamples(metric, detections, self.targets, self.classes)
+
+        example_images = spread_images(self.targets, NUM_EXAMPLES)
+        compared = range(0, len(self.targets), -(-len(self.targets) // _MOST_COMPARED_IMAGES))
+        worst = most_errors(diagnosis["errors_by_image"])[:NUM_EXAMPLES]
+        self._save_split([*example_images, *worst, *(compared if folder != self.out else ())])
+        save_detections(folder / DETECTIONS_FILE, detections, self.targets)
+        example_images = self._split.with_thumbnails(example_images)
+        for number, index in enumerate(example_images):
+            with replacing(folder / "examples" / f"{number}.jpg") as file:
+                file.write(self._split.thumbnail(index).read_bytes())
+
         evaluation = Evaluation(
             monitor=monitor,
             images=len(self.targets),
             split=self._labels_digest,
-            resampled=resampled.round(6).tolist(),
+            resampled=np.nan_to_num(resampled).tolist(),
             diagnosis=diagnosis,
             shapes=_count_by_shape(anchors, kept, kinds) if anchors else [],
-            examples=[self._write_example(folder, number, kept, kinds) for number in range(len(self._examples))],
+            examples=examples(self._split, detections, diagnosis["threshold"], example_images),
             latency=round(sum(latency), 2) or None,
             backbone_latency=latency[0],
-            backbone_stages=backbone_stages,
+            backbone_stages=max(grid_stages, default=0),
+            grid_stages=list(grid_stages),
+            error_costs=error_costs(detections, self.targets, self.classes),
+            scored_split=self._split.folder.name,
         )
         write_text(folder / "evidence.json", json.dumps(evaluation))
         return evaluation
 
-    def pictures(self, detections: Detections, count: int = _NUM_EXAMPLES) -> list[Picture]:
+    def pictures(self, detections: Detections, count: int) -> list[Picture]:
         """Returns up to `count` images with their objects and best detections, for an experiment tracker."""
-        pictures = []
-        for index, image, scale in self._thumbnails(count):
-            objects = self.targets.only(self.targets.image == index)
-            truth = Detections(objects.boxes * scale, torch.ones(len(objects.labels)), objects.labels, objects.image)
-            best = detections[detections.image == index][: len(truth) + _EXTRA_DETECTIONS]
-            best.boxes = best.boxes * scale
-            pictures.append(Picture(image, truth, best))
-        return pictures
+        self._save_split(spread_images(self.targets, count))
+        return pictures(self._split, detections, count)
 
-    def _write_example(self, folder: Path, number: int, kept: Detections, kinds: np.ndarray) -> Example:
-        index, image, scale = self._examples[number]
-        with replacing(folder / "examples" / f"{number}.jpg") as stream:
-            image.save(stream, "JPEG", quality=80)
-
-        objects = self.targets.only(self.targets.image == index)
-        names = [self.classes[label] for label in objects.labels]
-        object_kinds = np.where(objects.difficult | objects.crowd, "ignored", "object")
-
-        rows = (kept.image == index).numpy()
-        detections = kept[rows]
-        captions = [
-            f"{self.classes[label]} {score:.2f}"
-            for label, score in zip(detections.labels, detections.scores, strict=True)
-        ]
-        max_shown = detection_cap(2 * len(objects.labels))
-        return Example(
-            size=image.size,
-            objects=_box_rows(objects.boxes * scale, names, object_kinds),
-            detections=_box_rows(detections.boxes * scale, captions, kinds[rows])[:max_shown],
-        )
+    def _save_split(self, images: Iterable[int]) -> None:
+        """Saves the labels, and small copies of those of these images that have a file."""
+        missing = [index for index in images if not self._split.thumbnail(index).exists()]
+        files = {index: self.records[int(self.targets.ids[index])].image for index in missing}
+        self._split.save({index: file for index, file in files.items() if file})
 
     @cached_property
-    def _examples(self) -> list[_Thumbnail]:
-        return self._thumbnails(_NUM_EXAMPLES)
-
-    def _thumbnails(self, count: int) -> list[_Thumbnail]:
-        """Returns up to `count` images that have objects, evenly spaced over the split."""
-        with_objects = self.targets.learnable().image.unique().tolist()
-        stride = max(1, len(with_objects) // count)
-        thumbnails = []
-        for index in with_objects[::stride][:count]:
-            if path := self.records[int(self.targets.ids[index])].image:
-                image = read_thumbnail(path, _THUMBNAIL_SIDE)
-                thumbnails.append(_Thumbnail(index, image, image.width / int(self.targets.sizes[index, 0])))
-        return thumbnails
-
-    @cached_property
-    def _weights(self) -> np.ndarray:
-        return resample_weights(len(self.targets))
+    def _split(self) -> ScoredSplit:
+        rows = self.targets.ids.numpy()
+        name = digest(self._labels_digest, self.targets.area.tolist(), self.records.content_hashes[rows].tolist())
+        image_names = [image_id.decode(errors="replace") for image_id in self.records.ids[rows]]
+        return ScoredSplit(self.out / SPLITS_FOLDER / name, self.targets, image_names, list(self.classes), self.scoring)
 
     @cached_property
     def _labels_digest(self) -> str:
@@ -178,8 +148,3 @@ def _count_by_shape(anchors: "Anchors", detections: Detections, kinds: np.ndarra
         row | {"true": counts[shape, True], "false": counts[shape, False]}
         for shape, row in enumerate(anchors.describe())
     ]
-
-
-def _box_rows(boxes: Tensor, captions: list[str], kinds: np.ndarray) -> list[list[Any]]:
-    corners = boxes.round().int().tolist()
-    return [[*box, caption, str(kind)] for box, caption, kind in zip(corners, captions, kinds, strict=True)]

@@ -1,9 +1,11 @@
 """Whether a difference between variants is larger than the noise of seeds and of a finite set of images."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from statistics import fmean
 
 import numpy as np
 from scipy.special import ndtr, stdtrit
@@ -36,7 +38,7 @@ class Replicates:
 
     @property
     def mean(self) -> float:
-        return float(np.mean(list(self.scores.values())))
+        return fmean(self.scores.values())
 
 
 @dataclass
@@ -166,18 +168,36 @@ class Noise:
 
     def of_difference(self, a: Replicates, b: Replicates) -> Uncertainty:
         """Returns the uncertainty of the difference between two variants' means."""
-        if a.training == b.training and a.scores.keys() == b.scores.keys():
-            # The same weights give paired scores, in whose differences most of a seed's effect cancels.
-            differences = [a.scores[seed] - b.scores[seed] for seed in a.scores]
-            variance = _variance(differences) / len(differences)
-            dof = len(differences) - 1
-            allowance = _assumed_variance(a, NMS_ALLOWANCE) + _assumed_variance(b, NMS_ALLOWANCE)
-        else:
-            variance = self._variance_of_mean(a) + self._variance_of_mean(b)
-            dof = min(self._dof(a), self._dof(b))
-            allowance = self._allowance(a) + self._allowance(b)
-            allowance += sum(JOINT_ALLOWANCE**2 * _spread(each) for each in (a, b) if each.approximate)
-        return Uncertainty(float((a.resampled - b.resampled).var(ddof=1)), self._image_dof, variance, dof, allowance)
+        return self.of_contrast([(1, a), (-1, b)])
+
+    def of_contrast(self, terms: Sequence[tuple[float, Replicates]]) -> Uncertainty:
+        """Returns the uncertainty of a weighted sum of variants' means, given each weight and variant."""
+        by_training = defaultdict(list)
+        for weight, variant in terms:
+            by_training[variant.training, frozenset(variant.scores)].append((weight, variant))
+
+        variance = allowance = 0.0
+        paired_dof = 0
+        unpaired_dofs: list[int] = []
+        for shared in by_training.values():
+            total = sum(weight for weight, _ in shared)
+            variants = [variant for _, variant in shared]
+            if abs(total) < 1e-9:
+                # The same weights give paired scores, in whose differences most of a seed's effect cancels.
+                variance += _variance_by_seed(shared)
+                paired_dof += len(variants[0].scores) - 1
+                allowance += sum(weight**2 * _assumed_variance(each, NMS_ALLOWANCE) for weight, each in shared)
+            else:
+                variance += total**2 * max(map(self._variance_of_mean, variants))
+                unpaired_dofs += map(self._dof, variants)
+                allowance += total**2 * max(map(self._allowance, variants))
+                allowance += (total * JOINT_ALLOWANCE) ** 2 * max(_spread(each) * each.approximate for each in variants)
+        dof = min(unpaired_dofs, default=paired_dof)
+        if len(by_training) > 2 and len({seeds for _, seeds in by_training}) == 1:
+            # Variants with the same seed may start from the same weights, and then averaging them removes less noise.
+            variance = max(variance, _variance_by_seed(terms))
+        resampled = sum(weight * variant.resampled for weight, variant in terms)
+        return Uncertainty(float(np.var(resampled, ddof=1)), self._image_dof, variance, dof, allowance)
 
     def _is_unstable(self, scores: Sequence[float]) -> bool:
         """Returns whether these seeds' scores vary far more than the other variants' do, beyond what chance allows."""
@@ -218,10 +238,17 @@ def _assumed_variance(variant: Replicates, allowance: float) -> float:
     return allowance**2 * _spread(variant)
 
 
+def _variance_by_seed(terms: Sequence[tuple[float, Replicates]]) -> float:
+    """Returns the variance of a weighted sum of means, from that sum's value for each of the seeds that all have."""
+    sums = [sum(weight * variant.scores[seed] for weight, variant in terms) for seed in terms[0][1].scores]
+    return _variance(sums) / len(sums)
+
+
 def _spread(variant: Replicates) -> float:
     """Returns p (1 - p) of its score: scores near 0 and 1 vary less."""
     return variant.mean * max(0.0, 1 - variant.mean)
 
 
 def _variance(values: Sequence[float]) -> float:
-    return float(np.var(values, ddof=1)) if len(values) > 1 else 0.0
+    mean = fmean(values)
+    return sum((value - mean) ** 2 for value in values) / max(1, len(values) - 1)

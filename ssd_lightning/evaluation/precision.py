@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from enum import IntEnum
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
 
+from ssd_lightning.evaluation.metric_spec import APRule
 from ssd_lightning.structures import Detections, Targets
 
-APRule = Literal["11-point", "101-point", "area", "recall"]  # how a precision-recall curve becomes one number
 ERROR_TYPES = ("duplicate", "class", "localisation", "background")
 CURVE_POINTS = np.arange(51) / 50  # the recalls of the precision curves, and the thresholds of the F1 curve
 # The devkit's levels are the exact tenths, and COCO's are as pycocotools rounds them.
@@ -103,6 +103,7 @@ def _integrate(recall: np.ndarray, precision: np.ndarray, rule: APRule) -> np.nd
     """Returns the area [R] under each resample's curve or, for the rule "recall", its highest recall."""
     if rule in _RECALL_LEVELS:  # count the share of the fixed recall levels that each point reaches
         levels = _RECALL_LEVELS[rule]
-        recall = np.searchsorted(levels, recall, "right") / len(levels)
+        nearest = (recall * (len(levels) - 1) + 0.5).astype(np.intp)
+        recall = (nearest + (recall >= levels[nearest])) / len(levels)
     widths = np.diff(recall, axis=0, prepend=0)
     return widths.sum(axis=0) if rule == "recall" else (widths * precision).sum(axis=0)

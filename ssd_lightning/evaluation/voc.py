@@ -1,30 +1,14 @@
-"""Average precision by the rules of the PASCAL VOC devkit."""
+"""Matches detections to objects by the rules of the PASCAL VOC devkit."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ssd_lightning.boxes import iou
-from ssd_lightning.evaluation.metric import DetectionMetric
-from ssd_lightning.evaluation.precision import APRule, DetectionMatches, MatchStatus, RankedDetections
+from ssd_lightning.boxes import intersection_over_area, iou
+from ssd_lightning.evaluation.precision import DetectionMatches, MatchStatus
 from ssd_lightning.structures import Detections, Targets
 
 IOU_THRESHOLD = 0.5
-VOC_AP_RULES: dict[str, APRule] = {"voc07": "11-point", "voc": "area"}  # by the prefix of the metrics' names
-
-
-class VOCMetric(DetectionMetric):
-    """Computes `voc07_map` (11-point) and `voc_map` (the curve's area), with `voc07_ap/CLASS` and `voc_ap/CLASS`."""
-
-    def score(self, detections: Detections, targets: Targets) -> dict[str, float]:
-        ranked = RankedDetections(detections, targets, match_voc(detections, targets))
-        metrics = {}
-        for prefix, rule in VOC_AP_RULES.items():
-            aps = dict(zip(ranked.labels, ranked.class_scores(rule)[:, 0].tolist(), strict=True))
-            metrics[f"{prefix}_map"] = sum(aps.values()) / max(1, len(aps))
-            if self.per_class:
-                metrics |= {f"{prefix}_ap/{self.classes[label]}": ap for label, ap in aps.items()}
-        return metrics
 
 
 def match_voc(detections: Detections, targets: Targets) -> DetectionMatches:
@@ -45,16 +29,23 @@ def match_voc(detections: Detections, targets: Targets) -> DetectionMatches:
     return DetectionMatches(status[None], counted)
 
 
-def best_objects(detections: Detections, targets: Targets, any_class: bool = False) -> tuple[Tensor, Tensor]:
-    """Returns the object [D] of its image and class that each detection overlaps most, or -1, and their IoU [D]."""
+def best_objects(
+    detections: Detections, targets: Targets, any_class: bool = False, crowds_cover: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Returns the object [D] of its image and class that each detection overlaps most, or -1, and their IoU [D].
+
+    Args:
+        crowds_cover: As in COCO, a crowd region or difficult object overlaps a detection by the share that it covers.
+    """
     object_keys = targets.image
     detection_keys = detections.image
     if not any_class:
         object_keys = object_keys + targets.labels * len(targets)
         detection_keys = detection_keys + detections.labels * len(targets)
-    sorted_keys, sorted_objects = object_keys.sort(stable=True)
-    first_candidate = torch.searchsorted(sorted_keys, detection_keys)
-    num_candidates = torch.searchsorted(sorted_keys, detection_keys, right=True) - first_candidate
+    sorted_objects = object_keys.argsort(stable=True)
+    counts = torch.bincount(object_keys, minlength=int(detection_keys.max()) + 1 if len(detections) else 0)
+    first_candidate, num_candidates = (counts.cumsum(0) - counts)[detection_keys], counts[detection_keys]
+    is_crowd = targets.crowd | targets.difficult
 
     best_object = torch.full_like(first_candidate, -1)
     best_iou = torch.zeros(len(detections), dtype=torch.float64)
@@ -62,7 +53,10 @@ def best_objects(detections: Detections, targets: Targets, any_class: bool = Fal
     offset = 0
     while len(rows):  # all detections are compared with their first candidate, then with their second, and so on
         candidate = sorted_objects[first_candidate[rows] + offset]
-        overlap = iou(detections.boxes[rows].double(), targets.boxes[candidate].double())
+        boxes = detections.boxes[rows].double(), targets.boxes[candidate].double()
+        overlap = iou(*boxes)
+        if crowds_cover and (crowds := is_crowd[candidate]).any():
+            overlap[crowds] = intersection_over_area(boxes[0][crowds], boxes[1][crowds])
         better = overlap > best_iou[rows]
         best_object[rows[better]] = candidate[better]
         best_iou[rows[better]] = overlap[better]

@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from ssd_lightning.captions import place_captions
 from ssd_lightning.colours import colour
 from ssd_lightning.data.images import ImageInput, as_pixels
 from ssd_lightning.structures import Detections
@@ -19,22 +20,26 @@ def draw(image: ImageInput, detections: Detections) -> Image.Image:
 
 
 def draw_on_array(pixels: np.ndarray, detections: Detections) -> np.ndarray:
-    """Returns an annotated copy of the pixels. Lines and text grow with the image, and the best detection is on top."""
+    """Returns an annotated copy of the pixels. Lines and text grow with the image, and the best detection is on top.
+
+    A caption is left out if it would hide an object or a better detection's caption.
+    """
     canvas = pixels.copy()
     height, width = pixels.shape[:2]
     font_size = max(11, round(max(height, width) / 55))
     line_width = max(1, round(max(height, width) / 400))
-    order = detections[detections.scores.argsort()]
-    rows = list(
-        zip(order.boxes.round().int().tolist(), order.labels.tolist(), order.names, order.scores.tolist(), strict=True)
-    )
-    for (x1, y1, x2, y2), label, _, _ in rows:
+    best_first = detections[detections.scores.argsort(descending=True)]
+    boxes, labels = best_first.boxes.round().int().tolist(), best_first.labels.tolist()
+    for (x1, y1, x2, y2), label in zip(reversed(boxes), reversed(labels), strict=True):
         cv2.rectangle(canvas, (x1, y1), (x2 - 1, y2 - 1), colour(label), line_width)
-    for (x1, y1, _, _), label, name, score in rows:
-        caption = np.hstack([_caption(text, label, font_size) for text in (name, f"{score:.2f}")])[:height, :width]
-        top = min(y1 - len(caption) if y1 >= len(caption) else max(0, y1), height - len(caption))
-        left = max(0, min(x1 - line_width // 2, width - caption.shape[1]))
-        canvas[top : top + len(caption), left : left + caption.shape[1]] = caption
+
+    captions = [
+        np.hstack([_caption(text, label, font_size) for text in (name, f"{score:.2f}")])[:height, :width]
+        for label, name, score in zip(labels, best_first.names, best_first.scores.tolist(), strict=True)
+    ]
+    sizes = np.array([caption.shape[1::-1] for caption in captions])
+    for index, (left, top) in place_captions(np.reshape(boxes, (-1, 4)), sizes, (width, height)).items():
+        canvas[top : top + sizes[index, 1], left : left + sizes[index, 0]] = captions[index]
     return canvas
 
 

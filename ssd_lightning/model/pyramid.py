@@ -109,6 +109,13 @@ class Pyramid(nn.Module):
         self.taps = {source for source in self.sources if source < self._backbone_maps}
         self.neck = design.neck(self.channels)
 
+    def origins(self) -> list[int]:
+        """Returns, for each grid, the index of the backbone's feature map that its level is made from."""
+        origins = list(range(self._backbone_maps))
+        for source in self.sources:
+            origins.append(origins[source])
+        return [origins[index] for index in self.levels]
+
     def forward(self, feature_maps: FeatureMaps) -> list[Tensor]:
         feature_maps = dict(feature_maps)
         for index, (source, layer) in enumerate(zip(self.sources, self.layers, strict=True), self._backbone_maps):

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from ssd_lightning.errors import listing
 from ssd_lightning.evaluation.noise import Comparison
+from ssd_lightning.report.effects import effect_sentences
 from ssd_lightning.report.latency import NEAR_THE_BEST
 from ssd_lightning.report.metric_names import cap_notes
 from ssd_lightning.report.table import ROUNDS_TO_ZERO, ranking_before_promotion
 from ssd_lightning.report.variant import Variant
 from ssd_lightning.runs.folder import UNTRAINED_BY_A_RACE
+from ssd_lightning.runs.sweep_folder import evaluation_folder
 
 if TYPE_CHECKING:
     from ssd_lightning.report.study import Study
@@ -24,7 +27,8 @@ _MOST_LISTED = 12
 
 def conclusion_sentences(study: Study) -> list[str]:
     """Returns the statements of the conclusion, each of one or two sentences. The main result comes first."""
-    return [*_result(study), *_race(study), *_promotion(study), *_seed_noise(study), *_caveats(study)]
+    parts = _result, _afterthought, _final_scores, effect_sentences, _race, _promotion, _seed_noise, _caveats
+    return [sentence for part in parts for sentence in part(study)]
 
 
 def _result(study: Study) -> Iterator[str]:
@@ -32,6 +36,8 @@ def _result(study: Study) -> Iterator[str]:
         yield "No variant finished with a score."
     elif not study.scored:
         yield f"No finished run has a value for {study.monitor}."
+        if any(variant.split_folders for variant in study.variants):
+            yield "The scored images have no such objects."
     elif study.on_test:
         yield "These are test scores, so the variants are not ranked. Choose among variants on validation data."
     elif len(study.scored) == 1:
@@ -46,7 +52,45 @@ def _result(study: Study) -> Iterator[str]:
         yield from _cheapest(study)
     else:
         yield _highest_score(study)
-        yield _why_no_verdict(study)
+        if not _lack_detections(study):
+            yield _why_no_verdict(study)
+
+
+def _afterthought(study: Study) -> Iterator[str]:
+    if study.afterthought:
+        yield (
+            f"This report was {study.afterthought} after training. Its verdicts hold only if that choice did not "
+            "depend on the scores."
+        )
+    if study.is_reranked and any(variant.trained for variant in study.variants):
+        yield f"Each run keeps the epoch that {study.variants[0].config['monitor']} chose."
+    if lacking := _lack_detections(study):
+        yield f"{_subject(lacking)} without stored detections, which this metric's intervals and verdicts need."
+        if study.trained and (study.folders[0] / "sweep.json").exists():
+            sweep, scored = (
+                shlex.quote(str(path)) for path in (study.folders[0], evaluation_folder(study.folders[0], "val"))
+            )
+            yield (
+                f"To get them, run: ssd eval checkpoint={sweep} top={len(study.variants)} split=val && "
+                f"ssd report {scored} monitor={shlex.quote(study.monitor)}"
+            )
+
+
+def _lack_detections(study: Study) -> list[Variant]:
+    """Returns the variants that could not be scored again by the study's metric."""
+    return [
+        variant for variant in study.ranked if study.is_reranked and variant.evaluations and not variant.split_folders
+    ]
+
+
+def _final_scores(study: Study) -> Iterator[str]:
+    for split, scored in study.final_scores.items():
+        scores = [
+            f"#{variant.number} scores {scored[variant].score:.3f} ± {scored[variant].margin:.3f}"
+            for variant in study.ranked
+            if variant in scored
+        ]
+        yield f"On {split}, {listing(scores, _MOST_LISTED)}. Those scores do not change the ranking."
 
 
 def _best_score(study: Study) -> str:
@@ -185,6 +229,8 @@ def _caveats(study: Study) -> Iterator[str]:
     all_frozen = all(variant.config.get("backbone.frozen") for variant in study.scored)
     if study.noise and all_frozen and any(key.startswith(("anchors", "experiment")) for key in study.keys):
         yield "The backbone was frozen. Training it can change the order of variants that differ only in k or box size."
+    if _size_moves_stages(study):
+        yield "data.size also changes which stages of the backbone feed the grids. The report's default boxes show how."
     if any(variant.joint for variant in study.scored):
         yield (
             "Variants were trained jointly on one backbone, which approximates training alone and can shrink their "
@@ -208,6 +254,16 @@ def _caveats(study: Study) -> Iterator[str]:
 
     if unfinished := [variant for variant in study.ranked if _has_unfinished_runs(variant)]:
         yield f"Not every run of {_names(unfinished)} finished."
+
+
+def _size_moves_stages(study: Study) -> bool:
+    """Returns whether variants with the same backbone and anchors read other stages at another input size."""
+    stages = defaultdict(set)
+    for variant in study.scored:
+        if variant.evaluations and "grid_stages" in variant.evaluations[0]:
+            network = str([item for item in variant.config.items() if item[0].startswith(("anchors.", "backbone."))])
+            stages[network].add(tuple(variant.evaluations[0]["grid_stages"]))
+    return "data.size" in study.keys and any(len(found) > 1 for found in stages.values())
 
 
 def _has_unfinished_runs(variant: Variant) -> bool:

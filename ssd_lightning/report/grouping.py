@@ -6,14 +6,12 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
-from ssd_lightning.config import Config, label, leaves, unknown_key, without
+from ssd_lightning.config import REPLICATE_KEYS, Config, label, leaves, unknown_key, without
 from ssd_lightning.errors import UserError, suggest
 from ssd_lightning.report.variant import Variant, table_value
 from ssd_lightning.runs.differences import VERSION_KEYS, comparable_settings
 from ssd_lightning.runs.folder import Run
 from ssd_lightning.runs.sweep_folder import read_runs
-
-_REPLICATE_KEYS = ("seed", "data.fold")  # runs that differ only in these are one variant
 
 
 def select_runs(folders: Sequence[Path], only: Mapping[str, Sequence[str]]) -> list[list[Run]]:
@@ -77,9 +75,9 @@ def _comparable_configs(sweeps: Sequence[Sequence[Run]]) -> dict[Path, Config]:
 def _add_run(run: Run, config: Config, variants: dict[str, Variant]) -> Variant:
     """Adds a run to its variant, which is added to `variants` if it is new, and returns that variant."""
     key = config.get("seed", 0), config.get("data.fold") or 0
-    shared = without(config, *_REPLICATE_KEYS)
+    shared = without(config, *REPLICATE_KEYS)
     if "from" in run.swept:
-        # A promoted run's checkpoint differs with its seed, so the variant and sweep that it came from stand for it.
+        # A finalist's checkpoint differs with its seed, so the variant and sweep that it came from stand for it.
         parent_sweep = Path(shared.pop("checkpoint")).parents[1]
         shared |= {"from": run.swept["from"], "of": str(parent_sweep)}
 
@@ -96,7 +94,7 @@ def _add_run(run: Run, config: Config, variants: dict[str, Variant]) -> Variant:
 
 def _distinguishing_keys(variants: Sequence[Variant], by_sweep: Sequence[Sequence[Variant]]) -> list[str]:
     """Returns the swept keys, those that differ between whole sweeps, and any more that make each name unique."""
-    keys = [key for variant in variants for run in variant.runs for key in run.swept if key not in _REPLICATE_KEYS]
+    keys = [key for variant in variants for run in variant.runs for key in run.swept if key not in REPLICATE_KEYS]
     keys += [key for key in VERSION_KEYS if key in variants[0].config]
 
     constants = [_common_values([variant.config for variant in sweep]) for sweep in by_sweep]

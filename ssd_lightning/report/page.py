@@ -1,6 +1,5 @@
 """Writes a study's `report.html` and `variants.csv`."""
 
-import base64
 from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
@@ -8,8 +7,11 @@ from typing import Any
 
 from ssd_lightning.files import write_text
 from ssd_lightning.report.conclusion import conclusion_sentences
+from ssd_lightning.report.galleries import galleries
 from ssd_lightning.report.metric_names import class_ap
-from ssd_lightning.report.plots.interactive import DETECTION_COLOURS, highlighted_variants, study_plots
+from ssd_lightning.report.paper import paper_table
+from ssd_lightning.report.plots.errors import DETECTION_COLOURS
+from ssd_lightning.report.plots.interactive import highlighted_variants, study_plots
 from ssd_lightning.report.study import Study
 from ssd_lightning.report.table import table_rows
 from ssd_lightning.report.templates import render
@@ -30,7 +32,7 @@ def write_report(study: Study, out: Path) -> Summary:
     detailed = [variant for variant in evaluated if variant.number <= _MOST_DETAILED or variant in highlighted]
     page = render(
         "report.html",
-        title=study.name,
+        title=study.title,
         study=study,
         conclusion=conclusion,
         table=rows,
@@ -39,14 +41,16 @@ def write_report(study: Study, out: Path) -> Summary:
         image_counts=sorted({variant.scored_images for variant in evaluated}),
         detailed=detailed,
         detections_by_shape={variant: _detections_by_shape(variant) for variant in detailed},
-        gallery=_gallery(highlighted),
+        galleries=galleries(study, highlighted),
+        ablation=paper_table(study) if study.baseline else None,
         colours=DETECTION_COLOURS | {"object": "#fff", "ignored": "#bbb"},
         mean_diagnosis=_mean_diagnosis,
     )
     write_text(out / "report.html", page)
     write_csv(out / "variants.csv", rows)
     plots = {name: plot for section in sections.values() for name, plot in section.items()}
-    return Summary(out, f"{study.variants[0].runs[0].tracking_id}-summary", conclusion, rows, plots)
+    tracking_id = f"{study.variants[0].runs[0].tracking_id}-summary"
+    return Summary(out, tracking_id, conclusion, rows, plots, study.keys, study.monitor)
 
 
 def _mean_diagnosis(variant: Variant, key: Any) -> float:
@@ -72,24 +76,3 @@ def _detections_by_shape(variant: Variant) -> dict[str, list[dict[str, Any]]]:
         shape = shape_by_seed[0] | counts
         grids[shape["grid"]].append(shape)
     return dict(grids)
-
-
-def _gallery(variants: list[Variant]) -> dict[str, Any]:
-    """Returns the first variant's example images, and the variants that have detections for those same images."""
-    if not variants:
-        return {}
-    split = variants[0].evaluations[0]["split"]
-    examples = variants[0].evaluations[0]["examples"]
-    images = {}
-    for index in range(len(examples)):
-        file = variants[0].finished[0].folder / "examples" / f"{index}.jpg"
-        if file.exists():
-            images[index] = base64.b64encode(file.read_bytes()).decode()
-    if not images:
-        return {}
-    on_same_images = [
-        variant
-        for variant in variants
-        if variant.evaluations[0]["split"] == split and len(variant.evaluations[0]["examples"]) == len(examples)
-    ]
-    return {"variants": on_same_images, "images": images, "examples": examples}

@@ -32,7 +32,7 @@ def table_rows(study: Study) -> list[dict[str, Any]]:
     for variant in study.ranked:
         last_epoch = variant.history[-1] if variant.history else {}
         sizes = {"anchors": study.default_box_count(variant), "parameters": variant.metrics.get("parameters")}
-        comparison = variant.comparison
+        comparison = None if study.baseline else variant.comparison
         row = {
             "#": variant.number,
             **variant.swept,
@@ -42,6 +42,8 @@ def table_rows(study: Study) -> list[dict[str, Any]]:
             "behind by": comparison and comparison.gap,
             "noise": comparison and comparison.least_difference,
             "behind by at most": comparison and comparison.largest_gap,
+            **_from_baseline(study, variant),
+            **_final_scores(study, variant),
             "before": variant.score_before,
             "# before": promoted.index(variant) + 1 if variant in promoted else None,
             **_other_metrics(variant, study.monitor),
@@ -75,6 +77,21 @@ def format_number(value: Any) -> str:
     if isinstance(value, int):
         return f"{value:,}"
     return f"{value:.4f}" if abs(value) <= 1 else f"{value:,.2f}"
+
+
+def _from_baseline(study: Study, variant: Variant) -> dict[str, float | None]:
+    if change := study.differences.get(variant):
+        return {"difference": change.size, "difference ±": change.margin}
+    return {"difference": 0.0 if variant is study.baseline and study.differences else None, "difference ±": None}
+
+
+def _final_scores(study: Study, variant: Variant) -> dict[str, float | None]:
+    columns: dict[str, float | None] = {}
+    for split, scored in study.final_scores.items():
+        final = scored.get(variant)
+        columns[f"{split}/{study.metric}"] = final.score if final else None
+        columns[f"{split} ±"] = final.margin if final else None
+    return columns
 
 
 def _other_metrics(variant: Variant, monitor: str) -> dict[str, float]:

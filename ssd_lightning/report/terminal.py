@@ -34,7 +34,8 @@ _OPTIONAL_COLUMNS = (  # the most useful first
 def ranked_table(study: Study, console: Console) -> Table:
     """Returns the first rows of a study's table, with as many of the optional columns as fit the console."""
     rows = table_rows(study)
-    main_columns = [*study.keys, study.monitor, "±", "verdict"]
+    main_columns = [*study.keys, study.monitor, "±", "verdict", "difference", "difference ±"]
+    main_columns += [f"{split}/{study.metric}" for split in study.final_scores]
     if not study.on_test:
         main_columns.insert(0, "#")
     unlimited_width = console.options.update_width(10_000)

@@ -4,15 +4,16 @@ import json
 import math
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from ssd_lightning.config import Config, label
+from ssd_lightning.config import Config, label, short_keys
 from ssd_lightning.errors import UserError, listing
+from ssd_lightning.evaluation.file_names import DETECTIONS_FILE, LABELS_FILE, SPLITS_FOLDER
 from ssd_lightning.files import read_json
 from ssd_lightning.runs.folder import UNTRAINED_BY_A_RACE, Metrics, Run, read_csv
 
@@ -95,7 +96,8 @@ class Variant:
     @property
     def short_name(self) -> str:
         """Its name in a legend. Keys that do not fit are dropped whole, since a cut value would read as another."""
-        overrides = (f"{key.rpartition('.')[2]}={value}" for key, value in self.swept.items() if value != "")
+        keys = short_keys(self.swept)
+        overrides = (f"{keys[key]}={value}" for key, value in self.swept.items() if value != "")
         name = " ".join([f"#{self.number}", *overrides]).replace(" from=", " ")
         return textwrap.shorten(name, _LONGEST_LEGEND, placeholder=" …", break_on_hyphens=False)
 
@@ -156,6 +158,11 @@ class Variant:
         return "optimizer._target_" in self.config
 
     @property
+    def depends_on_seed(self) -> bool:
+        """Whether it stands for a way of training, as a sweep's finalist does too, and not for one set of weights."""
+        return self.trained or "from" in self.config
+
+    @property
     def joint(self) -> bool:
         """Whether it was trained on one backbone with other variants."""
         return self.metrics.get("joint_heads", 1) > 1
@@ -163,11 +170,37 @@ class Variant:
     @cached_property
     def metrics(self) -> Metrics:
         """The mean of each metric over its finished runs."""
-        return _mean_metrics(run.metrics for run in self.finished)
+        return _mean_metrics(self.metrics_by_run.values())
+
+    @cached_property
+    def metrics_by_run(self) -> dict[Path, Metrics]:
+        """The metrics of each finished run, by its folder."""
+        return {run.folder: run.metrics for run in self.finished}
+
+    def add_metric(self, name: str, results: Sequence[tuple[float, list[float]]]) -> None:
+        """Makes another metric the monitored one, given each finished run's score and its scores on the resamples."""
+        runs = zip(self.metrics_by_run.values(), self.evaluations, results, strict=True)
+        for metrics, evaluation, (score, resampled) in runs:
+            metrics[name] = score
+            evaluation.update({"monitor": name, "resampled": resampled})
+        self.metrics = _mean_metrics(self.metrics_by_run.values())
+
+    @cached_property
+    def split_folders(self) -> list[Path]:
+        """The `ScoredSplit` of each finished run. The list is empty unless all have it and their stored detections."""
+        folders = []
+        for run, evaluation in zip(self.finished, self.evaluations, strict=False):
+            if "scored_split" in evaluation and (run.folder / DETECTIONS_FILE).exists():
+                places = (out / SPLITS_FOLDER / evaluation["scored_split"] for out in (run.folder, run.folder.parent))
+                folders += [place for place in places if (place / LABELS_FILE).exists()][:1]
+        return folders if len(folders) == len(self.finished) else []
 
     def scores(self, metric: str) -> dict[int, float]:
         """Returns a metric's value for each seed that finished, as a mean over its folds."""
-        return {seed: fmean(run.metrics[metric] for run in runs) for seed, runs in self.finished_seeds.items()}
+        return {
+            seed: fmean(self.metrics_by_run[run.folder][metric] for run in runs)
+            for seed, runs in self.finished_seeds.items()
+        }
 
     @cached_property
     def evaluations(self) -> list["Evaluation"]:
@@ -192,7 +225,9 @@ class Variant:
 
     @property
     def score_before(self) -> float | None:
-        """The mean score of the runs that it was promoted from, if it was promoted."""
+        """The mean score of the runs that it was promoted from, if it was promoted and is ranked as they were."""
+        if self.evaluations and self.evaluations[0]["monitor"] != self.config.get("monitor"):
+            return None
         scores = [run.before for run in self.runs if run.before is not None]
         return fmean(scores) if scores else None
 

@@ -206,6 +206,11 @@ class Group:
         return [run for training in self.trainings for run in training]
 
     @property
+    def out(self) -> Path:
+        """The folder of its sweep, or of its run if that is alone."""
+        return self.folder if self.folder == self.runs[0].folder else self.runs[0].folder.parent
+
+    @property
     def last(self) -> Path:
         return self.folder / "last.ckpt"
 

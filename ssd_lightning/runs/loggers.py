@@ -11,7 +11,7 @@ from ssd_lightning.errors import UserError
 from ssd_lightning.runs.folder import Metrics, Run, Status
 
 if TYPE_CHECKING:  # which imports torchmetrics, and reports do without that
-    from ssd_lightning.evaluation.artifacts import Picture
+    from ssd_lightning.evaluation.examples import Picture
 
 
 @dataclass
@@ -31,6 +31,7 @@ class Summary:
     Attributes:
         id: The same each time that the sweep is summed up.
         plots: Plotly's figures, by name.
+        keys: The columns of `rows` in which the variants' settings differ.
     """
 
     folder: Path
@@ -38,6 +39,8 @@ class Summary:
     conclusion: Sequence[str]
     rows: Sequence[Mapping[str, Any]]
     plots: Mapping[str, Mapping[str, Any]]
+    keys: Sequence[str]
+    monitor: str
 
 
 class Logger:
@@ -63,7 +66,7 @@ class Logger:
         """Is called after each epoch, once its checkpoint is on the disk."""
 
     def finish(self, run: Run, history: Sequence[Metrics], result: RunResult) -> None:
-        """Is called when the run has ended."""
+        """Is called when the run has ended. Another logger gets `start` and this again when it is scored on test."""
 
     def close(self) -> None:
         """Is called last. Unless `finish` came first, an error or an interrupt has cut the run short."""
@@ -101,6 +104,11 @@ class TensorBoardLogger(Logger):
         for name, value in metrics.items():
             self._writer.add_scalar(name, value, int(epoch))
         self._writer.flush()
+
+
+def axis_name(key: str) -> str:
+    """Returns a swept key's name in the entry `swept` of W&B's config. A panel would take a dot in it for nesting."""
+    return key.replace(".", "_")
 
 
 def sync_command(out: Path) -> str | None:

@@ -1,4 +1,4 @@
-"""Weights & Biases. No other module knows about it."""
+"""Logs runs to Weights & Biases. Only this module and `wandb_workspace` know about it."""
 
 import html
 import math
@@ -8,19 +8,19 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import wandb
 
-from ssd_lightning.config import label, leaves
+from ssd_lightning.config import REPLICATE_KEYS, label, leaves, short_keys
 from ssd_lightning.errors import UserError, describe
-from ssd_lightning.evaluation.artifacts import Picture
+from ssd_lightning.evaluation.examples import Picture
+from ssd_lightning.files import digest, write_text
 from ssd_lightning.inference.checkpoint import Checkpoint
 from ssd_lightning.runs.folder import Metrics, Run
-from ssd_lightning.runs.loggers import Logger, RunResult, Summary
+from ssd_lightning.runs.loggers import Logger, RunResult, Summary, axis_name
 from ssd_lightning.runs.redaction import redacted, without_paths
 from ssd_lightning.settings import Positive, Whole, checked
 from ssd_lightning.structures import Detections
@@ -112,6 +112,8 @@ class WandbLogger(Logger):
         info = _RunInfo(summary.folder, summary.id, "summary", summary.folder.name, "summary", dict)
         with _ignoring_errors():
             self._connect(info)
+            if self._live is not None:
+                _save_workspace(summary, self._live)
         self._finish(info, lambda live: _log_summary(live, summary))
 
     def _check_entity(self, api: Any) -> None:
@@ -223,18 +225,47 @@ class _RunInfo(NamedTuple):
 
 
 def _run_info(run: Run) -> _RunInfo:
-    name = replace(run, swept=redacted(run.swept)).name
+    name = _short_name(run.swept) or run.sweep
     return _RunInfo(run.folder, run.tracking_id, name, run.sweep, "train", lambda: columns(run))
 
 
+def _short_name(swept: dict[str, Any]) -> str:
+    keys = short_keys(swept)
+    return " ".join(f"{keys[key]}={label(value)}" for key, value in redacted(swept).items())
+
+
 def columns(run: Run) -> dict[str, Any]:
-    """Returns the config by dotted key. A list cannot be an axis, so it becomes a label, with numbers beside it."""
+    """Returns the config by dotted key. A list cannot be an axis, so it becomes a label, with numbers beside it.
+
+    The workspace reads two more entries: `variant`, which the seeds of a variant share, and the values in `swept`.
+    """
     flat = {}
     for key, value in redacted(dict(leaves(run.config)) | run.swept).items():
         flat[key] = label(value) if isinstance(value, list) else value
-        if value and isinstance(value, list) and all(isinstance(entry, int | float) for entry in value):
-            flat |= {f"{key}_count": len(value), f"{key}_min": min(value), f"{key}_max": max(value)}
-    return flat
+        if isinstance(value, list) and (numbers := _as_numbers(value)):
+            flat |= {f"{key}_count": len(numbers), f"{key}_min": min(numbers), f"{key}_max": max(numbers)}
+    variant = {key: value for key, value in run.swept.items() if key not in REPLICATE_KEYS}
+    swept = {axis_name(key): flat[key] for key in variant}
+    return flat | {"variant": _short_name(variant) or run.sweep, "swept": swept}
+
+
+def _as_numbers(entries: list[Any]) -> list[float]:
+    """Returns a number for each entry, or none. A grid of [rows, columns] counts as the square of as many cells."""
+    lists = [entry if isinstance(entry, list) else [entry] for entry in entries]
+    if not all(each and all(isinstance(number, int | float) for number in each) for each in lists):
+        return []
+    return [each[0] if len(each) == 1 else round(abs(math.prod(each)) ** (1 / len(each)), 3) for each in lists]
+
+
+def _save_workspace(summary: Summary, live: Any) -> None:
+    """Saves a view of the sweep, once for each set of swept keys, so that a user's changes to it are kept."""
+    from ssd_lightning.runs.wandb_workspace import sweep_workspace  # which takes a second to import
+
+    subject = live.entity, live.project, live.group, summary.monitor, sorted(summary.keys)
+    link = summary.folder / "wandb" / f"workspace-{digest(*subject)}.txt"
+    if not link.exists():
+        write_text(link, sweep_workspace(summary, live.entity, live.project, live.group).save().url)
+    print(f"W&B workspace: {link.read_text(encoding='utf-8')}")
 
 
 @contextmanager

@@ -69,6 +69,10 @@ class Command(ABC):
         """Returns what to print of a single run's results."""
         return [metrics_table(run)]
 
+    def conclude(self) -> list[str]:
+        """Does what is left once all its runs have ended and been reported on. Returns lines to print."""
+        return []
+
     def _provenance(self, config: Config, data: str) -> Provenance:
         key = "provenance", data, config.get("checkpoint"), list(targets(config))
         return self._cached(lambda: Provenance.of(config, data, self.work.__module__), *key)

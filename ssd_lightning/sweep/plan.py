@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -36,8 +37,27 @@ def plan(
         if parts[fullest] == len(shareable[fullest]):
             break
         parts[fullest] += 1
-    # Dealt out in turn: neighbours in a sweep cost about the same, so the parts do too.
-    return [alike[start::count] for alike, count in zip(shareable, parts, strict=True) for start in range(count)]
+    return [
+        group
+        for alike, count in zip(shareable, parts, strict=True)
+        for group in _deal(alike, count, mixed=bool(configs[alike[0][0]].get("joint")))
+    ]
+
+
+def _deal(items: Sequence[T], count: int, mixed: bool) -> list[list[T]]:
+    """Deals items out in turn. Neighbours in a sweep cost about the same, so the parts do too.
+
+    If `mixed`, each round has an order of its own. Otherwise a part could get just one value of the last swept key, and
+    the luck of a joint backbone would pass for that key's effect.
+    """
+    parts: list[list[T]] = [[] for _ in range(count)]
+    order, shuffler = list(parts), random.Random(0)
+    for start in range(0, len(items), count):
+        for part, item in zip(order, items[start : start + count], strict=False):
+            part.append(item)
+        if mixed:
+            shuffler.shuffle(order)
+    return parts
 
 
 def _shared(config: Config) -> Config:

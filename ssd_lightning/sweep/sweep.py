@@ -52,7 +52,7 @@ class Sweep(ExitStack):
         """Checks a batch of jobs, does what is left of them, and returns each one's run."""
         self.check(jobs)
         if self.dry_run:
-            self._print_plan(jobs)
+            self.print_plan(jobs)
             return []
         self.enrol(jobs)
         return self.run(jobs)
@@ -101,6 +101,8 @@ class Sweep(ExitStack):
             say(f"Report: {self.out / 'report.html'}\nResults: {self.out / 'results.csv'}")
             if logger := build(self._logger, "logger"):
                 logger.conclude(replace(summary, id=SweepFolder.read(self.out).tracking_id))
+        for line in self.command.conclude():
+            say(line)
         if command := sync_command(self.out):
             say(f"W&B logged offline. To upload: {command}")
         return all(run.status in ("finished", "stopped", *UNTRAINED_BY_A_RACE) for run in runs)
@@ -130,6 +132,20 @@ class Sweep(ExitStack):
         self.runs |= enrolment.runs
         self._logger = jobs[0].config.get("logger")
 
+    def print_plan(self, jobs: Sequence[Job]) -> None:
+        """Prints the groups that checked jobs would run in."""
+        runs = list(self._match(jobs).runs.values())
+        groups = self._plan(jobs, runs, [run for run in runs if not run.done])
+        configs = {job.identity: job.config for job in jobs}
+        self.console.print(_summary(jobs, groups))
+        for number, group in enumerate(groups, start=1):
+            config = configs.get(group.runs[0].identity) or group.runs[0].config
+            trainer, at_once = config["trainer"], self.executor.at_once(config)
+            devices = f"{ranks(config)} x {trainer['accelerator']} at {trainer['precision']}"
+            self.console.print(f"Group {number}, on {devices}; {at_once} such at once:")
+            for runs in group.trainings:
+                self.console.print("  " + "; ".join(run.name for run in runs))
+
     def _run_groups(self, jobs: Sequence[Job]) -> None:
         runs = list({job.identity: self.runs[job.identity] for job in jobs}.values())
         groups = self._plan(jobs, runs, [run for run in runs if run.status == "pending"])
@@ -149,19 +165,6 @@ class Sweep(ExitStack):
                     self._run_here(group)
             else:
                 self.executor.run(self.command.work, groups, self.out)
-
-    def _print_plan(self, jobs: Sequence[Job]) -> None:
-        runs = list(self._match(jobs).runs.values())
-        groups = self._plan(jobs, runs, [run for run in runs if not run.done])
-        configs = {job.identity: job.config for job in jobs}
-        self.console.print(_summary(jobs, groups))
-        for number, group in enumerate(groups, start=1):
-            config = configs.get(group.runs[0].identity) or group.runs[0].config
-            trainer, at_once = config["trainer"], self.executor.at_once(config)
-            devices = f"{ranks(config)} x {trainer['accelerator']} at {trainer['precision']}"
-            self.console.print(f"Group {number}, on {devices}; {at_once} such at once:")
-            for runs in group.trainings:
-                self.console.print("  " + "; ".join(run.name for run in runs))
 
     def _match(self, jobs: Sequence[Job]) -> Enrolment:
         enrolment = Enrolment(self.out, jobs, self.single, self.reuse, list(self.runs.values()))

@@ -1,11 +1,13 @@
 """Measures the latency and size of a module's scored members, and writes their error analysis."""
 
 from functools import cached_property
+from pathlib import Path
 
 import pytorch_lightning as pl
 
 from ssd_lightning.data import DetectionDataModule
-from ssd_lightning.evaluation.artifacts import ArtifactWriter, Evaluation, Picture
+from ssd_lightning.evaluation.artifacts import ArtifactWriter, Evaluation
+from ssd_lightning.evaluation.examples import Picture
 from ssd_lightning.runs.folder import Metrics, Run
 from ssd_lightning.training import Member, SSDModule
 from ssd_lightning.training.latency import LatencyTimer, exclusive_device
@@ -14,10 +16,11 @@ from ssd_lightning.training.latency import LatencyTimer, exclusive_device
 class Evaluator:
     """Describes each scored member beyond its metrics. Only `measure_latencies` uses the device."""
 
-    def __init__(self, trainer: pl.Trainer, module: SSDModule, data: DetectionDataModule) -> None:
+    def __init__(self, trainer: pl.Trainer, module: SSDModule, data: DetectionDataModule, out: Path) -> None:
         self.trainer = trainer
         self.module = module
         self.data = data
+        self.out = out
         self._latencies: dict[Member, list[tuple[float, float]]] = {}
 
     def measure_latencies(self) -> None:
@@ -35,7 +38,7 @@ class Evaluator:
     def write(self, run: Run, monitor: str, member: Member, nms_index: int) -> Evaluation:
         """Writes the run's error analysis, for one of the member's NMS configs. Call `measure_latencies` first."""
         latency = self._latencies[member][nms_index]
-        stages = max(member.head.pyramid.taps) + 1
+        stages = [index + 1 for index in member.head.pyramid.origins()]
         detections, _ = member.scored[nms_index]
         return self.artifacts.write(run.folder, monitor, detections, member.recipe.anchors, latency, stages)
 
@@ -54,4 +57,5 @@ class Evaluator:
     def artifacts(self) -> ArtifactWriter:
         _, targets = self.module.scorable[0].scored[0]
         data = self.data
-        return ArtifactWriter(data.catalog.split(data.validates_on), targets, data.classes, data.catalog.scoring)
+        records = data.catalog.split(data.validates_on)
+        return ArtifactWriter(self.out, records, targets, data.classes, data.catalog.scoring)

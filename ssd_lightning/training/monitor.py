@@ -2,10 +2,8 @@
 
 from ssd_lightning.data.records import Records
 from ssd_lightning.errors import UserError, suggest
+from ssd_lightning.evaluation.metric_spec import COCO_AREAS
 from ssd_lightning.evaluation.scorer import summary_metrics
-
-# COCO's ranges of area, in square pixels of the original image. Both ends are included.
-_AREAS = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}
 
 
 def checked_monitor(monitor: object, scoring: str, val: Records) -> str:
@@ -24,7 +22,7 @@ def checked_monitor(monitor: object, scoring: str, val: Records) -> str:
             "name another data.val, or hold out more with data.val=null and data.holdout."
         )
     size = chosen.rpartition("_")[2]
-    if size in _AREAS and not ((areas >= _AREAS[size][0]) & (areas <= _AREAS[size][1])).any():
+    if size in COCO_AREAS and not ((areas >= COCO_AREAS[size][0]) & (areas <= COCO_AREAS[size][1])).any():
         raise UserError(
             f"monitor={chosen} has no value, because the {len(val):,} validation images that are scored have no "
             f"{size} objects: choose another, such as {monitors[0]}."

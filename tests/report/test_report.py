@@ -22,7 +22,7 @@ def test_the_page_works_offline_sorts_and_keeps_text_as_text(swept, opened):
     assert not page.locator("b", has_text="x").filter(has_not_text="#").count()
     page.locator(".updatemenu-header").click()
     assert set(CLASSES) <= set(page.locator(".updatemenu-dropdown-button").all_text_contents())
-    assert page.locator(".gallery svg").count() == 6 * 3
+    assert page.locator("#examples svg.annotated").count() == 6 * 3
 
     place = page.locator("#variants th").all_inner_texts().index("anchors")
     for expected in (["60", "20", "", ""], ["20", "60", "", ""]):
@@ -82,6 +82,9 @@ def test_the_conclusion_names_the_best_its_equals_and_the_cheapest(tmp_path):
         "which scores 0.010 less.",
         "#3 takes 10.5 ms per image, with 2 default boxes and 2 parameters. "
         "#1 takes 20.0 ms per image, with 4 default boxes and 4 parameters.",
+        "anchors.k=2 over anchors.k=1: +19.0 points, from +14.2 to +23.8.",
+        "anchors.k=3 over anchors.k=1: +19.5 points, from +14.6 to +24.4.",
+        "anchors.k=4 over anchors.k=1: +20.0 points, from +15.1 to +24.9.",
         "With one seed, the intervals and verdicts include a cautious allowance for seed noise. "
         "Sweep seed=0,1,2 to measure that noise, which can separate closer variants.",
     ]

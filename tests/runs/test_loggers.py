@@ -29,7 +29,7 @@ def test_with_no_login_each_variant_gets_a_whole_offline_wandb_run(ssd):
     assert {(one.run.run_group, one.run.project) for one in logged} == {("my-sweep", "ssd_lightning")}
 
     last, folder = logged[-1], folders[-1]
-    assert last.run.display_name == "anchors.grids=[4,2,1] nms.iou=0.6"
+    assert last.run.display_name == "grids=[4,2,1] iou=0.6"
     columns = {"anchors.grids": "[4,2,1]", "anchors.grids_count": 3, "anchors.grids_max": 4, "nms.iou": 0.6}
     assert columns.items() <= last.config.items()
     curves = [{name: row[name] for name in row if name[0] != "_"} for row in last.history if "epoch" in row]

@@ -1,5 +1,6 @@
 """With a login, against a stand-in for the service."""
 
+import json
 import os
 import subprocess
 import sys
@@ -45,13 +46,22 @@ def test_each_variant_is_one_run_that_a_resume_continues(ssd, server):
     ssd(*SWEEP, *faulty, status=1)
     assert "wandb sync" not in ssd(*SWEEP, *faulty).out
     assert [(run["displayName"], run["groupName"]) for run in server.runs.values()] == [
-        ("anchors.k=1", "o"),
-        ("anchors.k=3", "o"),
+        ("k=1", "o"),
+        ("k=3", "o"),
         ("summary", "o"),
     ]
     for run, row in zip(server.runs, table("o/results.csv"), strict=False):
         assert epochs(server.history(run)) == [1, 2]
         assert metrics(Path("o") / row["run"]).items() <= server.summary(run).items()
+
+    [view] = server.views  # the second command leaves it alone
+    [runs] = json.loads(view["spec"])["section"]["runSets"]
+    assert view["displayName"] == "o"
+    assert runs["grouping"] == [{"section": "config", "name": "variant.value"}]
+    for wanted in ("Parallel Coordinates Plot", "Scatter Plot", "config:swept.value.anchors_k", "train/loss"):
+        assert wanted in view["spec"]
+    config = json.loads(next(iter(server.runs.values()))["config"])
+    assert (config["variant"]["value"], config["swept"]["value"]) == ("k=1", {"anchors_k": 1})
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ class WandbServer(ThreadingHTTPServer):
     commands: What agents are told next.
     stopped: The display names of the runs whose Stop button has been pressed.
     exit_codes: By run id, how each finished run ended.
+    views: The workspaces that were saved.
     bodies: All that it was sent.
     """
 
@@ -30,6 +31,7 @@ class WandbServer(ThreadingHTTPServer):
         self.runs, self.lines = defaultdict(dict), defaultdict(lambda: defaultdict(dict))
         self.down, self.commands, self.sweep = lambda path: False, [], ""
         self.stopped, self.exit_codes, self.bodies = set(), {}, []
+        self.views = []
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def history(self, run):
@@ -84,6 +86,9 @@ class WandbServer(ThreadingHTTPServer):
         if "createArtifact(" in query:  # as if the service had its files already
             artifact = {"id": "a", "state": "COMMITTED", "artifactSequence": {"latestArtifact": None}}
             return {"createArtifact": {"artifact": artifact}}
+        if "upsertView" in query:
+            self.views.append(variables)
+            return {"upsertView": {"view": {"id": "v", "name": variables["name"]}, "inserted": True}}
         if "createAgent" in query:
             return {"createAgent": {"agent": {"id": "agent"}}}
         if "agentHeartbeat" in query:

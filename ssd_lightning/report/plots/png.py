@@ -1,4 +1,4 @@
-"""Saves matplotlib plots as PNG files. It does not use pyplot, so a program's own plots and backend are untouched."""
+"""Saves matplotlib plots as files. It does not use pyplot, so a program's own plots and backend are untouched."""
 
 import math
 import warnings
@@ -14,13 +14,14 @@ from matplotlib.figure import Figure
 from ssd_lightning.files import replacing
 
 _STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "axes.titlesize": 10}
+_STYLE["pdf.fonttype"] = 42  # publishers refuse the default, Type 3
 
 
 @contextmanager
 def panels(
-    path: Path, title: str, count: int = 1, size: tuple[float, float] = (7, 4.5), columns: int = 3
+    path: Path | list[Path], title: str, count: int = 1, size: tuple[float, float] = (7, 4.5), columns: int = 3
 ) -> Iterator[list[Axes]]:
-    """Yields `count` panels to draw on, each of `size` inches, and then saves them as one PNG file."""
+    """Yields `count` panels to draw on, each of `size` inches, and then saves them in the format of each path."""
     columns = min(columns, count)
     rows = math.ceil(count / columns)
     with rc_context(_STYLE), warnings.catch_warnings():
@@ -28,5 +29,7 @@ def panels(
         figure = Figure((max(6, columns * size[0]), rows * size[1] + 0.4), layout="constrained")
         figure.suptitle(title, x=0.01, ha="left", size=12, wrap=True)
         yield [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
-        with replacing(path) as file:
-            figure.savefig(file, format="png", dpi=100)
+        for each in path if isinstance(path, list) else [path]:
+            with replacing(each) as file:
+                figure.savefig(file, format=each.suffix[1:], dpi=100)
+            figure.set_layout_engine("none")  # the layout is slow, and holds for the other formats

@@ -1,4 +1,4 @@
-"""Plots a study's scores as `scores.png`, for a paper or a slide."""
+"""Plots a study's scores as `scores.png`, `scores.svg` and `scores.pdf`, for a paper or a slide."""
 
 import textwrap
 from collections import defaultdict
@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.axes import Axes
+from matplotlib.ticker import PercentFormatter
 
+from ssd_lightning.report.metric_names import key_label, metric_label
 from ssd_lightning.report.plots.plotly_dicts import tick_label
 from ssd_lightning.report.plots.png import panels
 from ssd_lightning.report.study import Study
@@ -17,7 +19,7 @@ _MOST_LEGEND_ENTRIES = 10  # matplotlib has this many colours
 _LEGEND_WIDTH = 64  # characters
 
 
-def write_scores(study: Study, path: Path) -> None:
+def write_scores(study: Study, out: Path) -> None:
     """Plots the score against the key with the most values, with a line for each combination of the other keys."""
     if not study.scored:
         return
@@ -29,21 +31,28 @@ def write_scores(study: Study, path: Path) -> None:
     for variant in study.variants:
         if variant.score is not None:
             other_keys = [key for key in varied_keys if key != x_key and variant.swept[key] != ""]
-            name = " ".join(f"{key}={variant.swept[key]}" for key in other_keys)
+            name = ", ".join(f"{key_label(key)} {variant.swept[key]}" for key in other_keys)
             lines[name][x_values.index(variant.swept.get(x_key, ""))] = variant
 
-    has_intervals = all(variant.error_bar is not None for variant in study.scored)
-    title = f"{study.monitor}: means, their 95% intervals, and each seed" if has_intervals else study.monitor
-    with panels(path, title, size=(9, 4.2)) as [axes]:
+    paths = [out / f"scores.{kind}" for kind in ("png", "svg", "pdf")]
+    with panels(paths, _title(study), size=(9, 4.2)) as [axes]:
         for number, (name, line) in enumerate(lines.items()):
             shift = 0.36 * ((number + 0.5) / len(lines) - 0.5)  # keeps the lines' error bars apart
             points = {position + shift: line[position] for position in sorted(line)}
             _draw_line(axes, points, study.monitor, name, colour=f"C{number}")
         _set_ticks(axes, x_values)
-        axes.set(xlabel=x_key, ylabel=study.monitor, xlim=(-0.5, len(x_values) - 0.5))
+        axes.set(xlabel=key_label(x_key), ylabel=f"{metric_label(study.monitor)} (%)", xlim=(-0.5, len(x_values) - 0.5))
+        axes.yaxis.set_major_formatter(PercentFormatter(1, symbol=""))
         axes.grid(axis="y", color="0.92")
         if 1 < len(lines) <= _MOST_LEGEND_ENTRIES:
             axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1), fontsize=9)
+
+
+def _title(study: Study) -> str:
+    title = metric_label(study.monitor)
+    if all(variant.error_bar is not None for variant in study.scored):
+        title += ": means, their 95% intervals, and each seed"
+    return f"{title} ({study.afterthought})" if study.afterthought else title
 
 
 def _draw_line(axes: Axes, points: dict[float, Variant], metric: str, name: str, colour: str) -> None:
