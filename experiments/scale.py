@@ -1,6 +1,6 @@
-"""How start-up and memory grow with the variants of a sweep and with the images of a data set.
+"""How start-up and memory grow with the variants of a sweep and with the images and classes of a data set.
 
-python experiments/scale.py [variants] [images]
+python experiments/scale.py [variants] [images] [classes]
 """
 
 import argparse
@@ -55,8 +55,35 @@ def images(folder):
         )
 
 
+def classes(folder):
+    """`ssd eval` of saved detections, 200 in each of 5,000 images of 1,200 classes, with its error analysis."""
+    rng = np.random.default_rng(0)
+    objects, detections = [], []
+    for image in range(5000):
+        boxes = np.hstack([rng.uniform(0, 400, (200, 2)), rng.uniform(10, 200, (200, 2))])
+        labels = rng.integers(1200, size=200).tolist()
+        for number, (box, label) in enumerate(zip(boxes, labels, strict=True)):
+            row = {"image_id": image, "category_id": label}
+            detections.append(
+                row | {"bbox": box.round(2).tolist(), "score": rng.uniform() * (1 if number < 12 else 0.3)}
+            )
+            if number < 12:
+                objects.append(row | {"id": len(objects) + 1, "bbox": (box + rng.normal(0, 2, 4)).clip(1).tolist()})
+    labels = {
+        "images": [{"id": n, "file_name": f"{n}.jpg", "width": 640, "height": 640} for n in range(5000)],
+        "annotations": objects,
+        "categories": [{"id": n, "name": f"class {n}"} for n in range(1200)],
+    }
+    (folder / "set").mkdir()
+    (folder / "set/labels.json").write_text(json.dumps(labels))
+    (folder / "found.json").write_text(json.dumps(detections))
+    paths = f"detections={folder / 'found.json'}", f"data.root={folder / 'set/labels.json'}", f"out={folder / 'out'}"
+    cost = ssd("eval", *paths, cache=folder)
+    print_row("Scoring 1,200 classes in 5,000 images", "", f"{cost.seconds:.0f} s", f"{cost.gigabytes:.2f} GB")
+
+
 if __name__ == "__main__":
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (variants, images)}
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (variants, images, classes)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("only", nargs="*", help=f"some of: {', '.join(benchmarks)}")
     names = parser.parse_args().only or benchmarks

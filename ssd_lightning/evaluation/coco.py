@@ -27,6 +27,9 @@ COCO_METRICS = (
     "mar_medium",
     "mar_large",
 )
+# These bound the memory that hotcoco takes. A group is the objects of one class in one image.
+_CLASSES_AT_ONCE = 100
+_GROUPS_AT_ONCE = 4000
 _NUM_THRESHOLDS = 10  # COCO's IoU thresholds, from 0.5 to 0.95
 _TIDE_ERRORS = {
     "Miss": "missed",
@@ -40,27 +43,42 @@ _TIDE_ERRORS = {
 
 def coco_metrics(detections: Detections, targets: Targets, classes: Sequence[str], per_class: bool) -> dict[str, float]:
     """Returns the `COCO_METRICS` that are defined on a split, and with `per_class` each class's AP."""
-    evaluation = _build_cocoeval(detections, targets, classes)
     cap = scoring_cap(targets)
+    names = [*COCO_METRICS, *([f"mar_{cap}"] if cap != COCO_CAP else [])]
+    parts = []
+    for first in range(0, len(classes), _CLASSES_AT_ONCE):
+        labels = range(first, min(first + _CLASSES_AT_ONCE, len(classes)))
+        own_detections = detections[(detections.labels >= labels.start) & (detections.labels < labels.stop)]
+        own_targets = targets.only((targets.labels >= labels.start) & (targets.labels < labels.stop))
+        parts.append(_scores_by_class(_build_cocoeval(own_detections, own_targets, labels), names, cap))
+    by_class = dict(zip(names, np.hstack(parts), strict=True))
+
+    metrics = {"map": 0.0}  # a monitored metric needs a value even where there are no objects
+    metrics |= {name: float(each[each >= 0].mean()) for name, each in by_class.items() if (each >= 0).any()}
+    if cap != COCO_CAP:
+        metrics["max_detections"] = cap
+    if per_class:
+        metrics |= {f"ap/{name}": ap for name, ap in zip(classes, by_class["map"].tolist(), strict=True) if ap >= 0}
+    return metrics
+
+
+def _scores_by_class(evaluation: hotcoco.COCOeval, metrics: Sequence[str], cap: int) -> np.ndarray:
+    """Returns the scores [metrics, classes]. A class that has no such objects gets -1."""
     params = evaluation.params
-    params.max_dets = sorted({1, 10, COCO_CAP, cap})
+    params.max_dets = caps = sorted({1, 10, COCO_CAP, cap})
     evaluation.params = params
     evaluation.evaluate()
     evaluation.accumulate()
-    evaluation.summary_lines()  # fills in `stats` without printing
-    metrics = dict(zip(COCO_METRICS, map(float, evaluation.stats), strict=True))
-    metrics["map"] = max(metrics["map"], 0.0)  # a monitored metric needs a value even where there are no objects
-    if cap != COCO_CAP:
-        # hotcoco's summary has the recall under the largest cap in the place of `mar_100`.
-        metrics |= {f"mar_{cap}": metrics["mar_100"], "max_detections": cap}
-        assert evaluation.eval is not None
-        recalls = evaluation.eval["recall"][:, :, 0, params.max_dets.index(COCO_CAP)]  # [IoU thresholds, C]
-        if (recalls >= 0).any():
-            metrics["mar_100"] = float(recalls[recalls >= 0].mean())
-    if per_class:
-        results = evaluation.get_results(per_class=True)
-        metrics |= {f"ap/{name}": results.get(f"AP/{name}", -1) for name in classes}
-    return {name: value for name, value in metrics.items() if value >= 0}  # -1 means undefined
+    results = evaluation.eval
+    assert results is not None
+    # Both are [IoU thresholds, classes, size ranges, caps].
+    recalls, precisions = results["recall"], results["precision"].mean(axis=1)
+    scores = []
+    for spec in filter(None, map(MetricSpec.parse, metrics)):
+        values = recalls if spec.rule == "recall" else precisions
+        values = values[np.isclose(params.iou_thrs, spec.iou)] if spec.iou else values
+        scores.append(values[:, :, params.area_rng_lbl.index(spec.size or "all"), caps.index(spec.cap or cap)].mean(0))
+    return np.array(scores)
 
 
 def scoring_cap(targets: Targets) -> int:
@@ -72,49 +90,58 @@ def scoring_cap(targets: Targets) -> int:
 def match_coco(detections: Detections, targets: Targets, spec: MetricSpec) -> DetectionMatches:
     """Matches detections to objects at a metric's IoU thresholds, object sizes and cap.
 
-    Only the few detections that `could_match` go to hotcoco, and each class of each image goes as one image of one
-    class. So time and memory follow the number of objects, and not that of images times classes.
+    Only the few detections that `could_match` go to hotcoco, so time and memory follow the number of objects.
     """
-    is_crowd = (targets.crowd | targets.difficult).numpy()
+    keys = _image_and_class(detections, targets)
+    under_cap = _under_cap(keys, detections.scores.numpy(), spec.cap or scoring_cap(targets))
+    false_unless_matched = under_cap & in_size_range(detections, targets, spec.size)
+    unmatched = np.where(false_unless_matched, MatchStatus.FALSE, MatchStatus.IGNORED).astype(np.int8)
+    status = np.tile(unmatched, (1 if spec.iou else _NUM_THRESHOLDS, 1))
     object_in_range = in_size_range(targets, targets, spec.size)
-    detection_keys, object_keys = _image_and_class(detections, targets), _image_and_class(targets, targets)
-    under_cap = _under_cap(detection_keys, detections.scores.numpy(), spec.cap or scoring_cap(targets))
-    unmatched = np.where(
-        under_cap & in_size_range(detections, targets, spec.size), MatchStatus.FALSE, MatchStatus.IGNORED
-    )
-    status = np.tile(unmatched.astype(np.int8), (1 if spec.iou else _NUM_THRESHOLDS, 1))
-    matches = DetectionMatches(status, object_in_range & ~is_crowd)
-    rows = np.flatnonzero(under_cap & could_match(detections, targets))
-    if not len(rows):
-        return matches
 
-    keys = np.unique(detection_keys[rows])
+    candidates = np.flatnonzero(under_cap & could_match(detections, targets))
+    parts = np.unique(keys[candidates], return_inverse=True)[1] // _GROUPS_AT_ONCE
+    for part in np.unique(parts):
+        rows = candidates[parts == part]
+        matched, ignored = _match_in_hotcoco(detections[rows], targets, object_in_range, spec.iou)
+        status[:, rows] = np.where(matched, np.where(ignored, MatchStatus.IGNORED, MatchStatus.TRUE), status[:, rows])
+    return DetectionMatches(status, object_in_range & ~(targets.crowd | targets.difficult).numpy())
+
+
+def _match_in_hotcoco(
+    detections: Detections, targets: Targets, object_in_range: np.ndarray, iou: float | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns which detections match an object, and whether that object is ignored, each [IoU thresholds, D].
+
+    Each class of each image goes in as one image of one class, so hotcoco has no empty pairs of them to go through.
+    """
+    keys, object_keys = _image_and_class(detections, targets), _image_and_class(targets, targets)
     objects = np.flatnonzero(np.isin(object_keys, keys))
     truth = hotcoco.COCO.from_arrays(
-        [{"id": key, "width": 0, "height": 0} for key in keys.tolist()],
+        [{"id": key, "width": 0, "height": 0} for key in np.unique(keys).tolist()],
         [{"id": 0, "name": "any"}],
         object_keys[objects],
         np.zeros(len(objects), dtype=int),
         _xywh(targets.boxes[objects]),
         area=np.where(object_in_range[objects], 0.0, 2.0),  # which puts it inside or outside the range below
-        iscrowd=is_crowd[objects],
+        iscrowd=(targets.crowd | targets.difficult).numpy()[objects],
     )
-    columns = detection_keys[rows], _xywh(detections.boxes[rows]), detections.scores.numpy()[rows], np.zeros(len(rows))
+    columns = keys, _xywh(detections.boxes), detections.scores.numpy(), np.zeros(len(keys))
     evaluation = hotcoco.COCOeval(truth, truth.load_res(np.column_stack(columns)), "bbox")
     params = evaluation.params
-    params.area_rng, params.max_dets = [[0, 1]], [len(rows)]
-    if spec.iou:
-        params.iou_thrs = [spec.iou]
+    params.area_rng, params.max_dets = [[0, 1]], [len(keys)]
+    if iou:
+        params.iou_thrs = [iou]
     evaluation.params = params
     evaluation.evaluate()
 
     results = [result for result in evaluation.eval_imgs if result]
-    rows = rows[[id_ - 1 for result in results for id_ in result["dtIds"]]]  # its ids count from 1
+    order = np.argsort([id_ for result in results for id_ in result["dtIds"]])
     matched, ignored = (
-        np.hstack([np.array(result[name], dtype=np.bool_) for result in results]) for name in ("dtMatched", "dtIgnore")
+        np.hstack([np.array(result[name], dtype=np.bool_) for result in results])[:, order]
+        for name in ("dtMatched", "dtIgnore")
     )
-    status[:, rows] = np.where(matched, np.where(ignored, MatchStatus.IGNORED, MatchStatus.TRUE), status[:, rows])
-    return matches
+    return matched, ignored
 
 
 def could_match(detections: Detections, targets: Targets) -> np.ndarray:
@@ -124,10 +151,15 @@ def could_match(detections: Detections, targets: Targets) -> np.ndarray:
 
 
 def error_costs(detections: Detections, targets: Targets, classes: Sequence[str]) -> dict[str, float]:
-    """Returns what AP50 would gain if each kind of error were fixed, by TIDE (Bolya et al., 2020)."""
-    evaluation = _build_cocoeval(detections, targets, classes)
+    """Returns what AP50 would gain if each kind of error were fixed, by TIDE (Bolya et al., 2020).
+
+    As there, only each image's 100 best detections count, or more on a crowded split.
+    """
+    cap = detection_cap(targets.most)
+    detections = detections[_under_cap(detections.image.numpy(), detections.scores.numpy(), cap)]
+    evaluation = _build_cocoeval(detections, targets, range(len(classes)))
     params = evaluation.params
-    params.iou_thrs, params.area_rng, params.max_dets = [IOU_THRESHOLD], params.area_rng[:1], [scoring_cap(targets)]
+    params.iou_thrs, params.area_rng, params.max_dets = [IOU_THRESHOLD], params.area_rng[:1], [cap]
     evaluation.params = params
     evaluation.evaluate()
     gains = evaluation.tide_errors()["delta_ap"]
@@ -148,10 +180,10 @@ def _under_cap(keys: np.ndarray, scores: np.ndarray, cap: int) -> np.ndarray:
     return under_cap
 
 
-def _build_cocoeval(detections: Detections, targets: Targets, classes: Sequence[str]) -> hotcoco.COCOeval:
+def _build_cocoeval(detections: Detections, targets: Targets, labels: range) -> hotcoco.COCOeval:
     truth = hotcoco.COCO.from_arrays(
         [{"id": i, "width": w, "height": h} for i, (w, h) in enumerate(targets.sizes.tolist())],
-        [{"id": label, "name": name} for label, name in enumerate(classes)],
+        [{"id": label, "name": str(label)} for label in labels],
         targets.image.numpy(),
         targets.labels.numpy(),
         _xywh(targets.boxes),

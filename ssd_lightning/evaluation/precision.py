@@ -81,19 +81,28 @@ class RankedDetections:
     def _curves(self, index: int, weights: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yields, for each IoU threshold, one class's recall and interpolated precision, each [true positives, R]."""
         rows = self._ranked_rows[index]
-        images = self._detection_images[rows]
+        images, statuses = self._detection_images[rows], self._status[:, rows]
         num_objects = weights[self._object_images[index]].sum(axis=0)
-        for status in self._status[:, rows]:
-            is_true = status == MatchStatus.TRUE
-            num_true = int(is_true.sum())
-            true_so_far = is_true.cumsum()
-            is_false = (status == MatchStatus.FALSE) & (true_so_far < num_true)  # later ones do not affect the curve
-            # Row i counts, for each image, the false positives that rank between true positives i - 1 and i.
-            false_counts = csr_array(
-                (np.ones(is_false.sum()), (true_so_far[is_false], images[is_false])), (num_true, self._num_images)
-            )
-            true_positives = weights[images[is_true]].cumsum(axis=0)
-            false_positives = (false_counts @ weights).cumsum(axis=0)
+
+        # Most detections are false at every threshold, so they are counted once. The others are the candidates.
+        always_false = (statuses == MatchStatus.FALSE).all(axis=0)
+        is_candidate = ~always_false & (statuses != MatchStatus.IGNORED).any(axis=0)
+        num_candidates = int(is_candidate.sum())
+        candidates_so_far = is_candidate.cumsum()
+        always_false &= candidates_so_far < num_candidates  # later ones do not affect the curve
+        # Row i counts, for each image, those that rank between candidates i - 1 and i.
+        false_counts = csr_array(
+            (np.ones(always_false.sum()), (candidates_so_far[always_false], images[always_false])),
+            (num_candidates, self._num_images),
+        )
+        always_false_before = (false_counts @ weights).cumsum(axis=0)
+        candidate_weights = weights[images[is_candidate]]
+
+        for status in statuses[:, is_candidate]:
+            is_true, is_false = status == MatchStatus.TRUE, status == MatchStatus.FALSE
+            true_positives = candidate_weights[is_true].cumsum(axis=0)
+            false_so_far = np.vstack([np.zeros_like(num_objects), candidate_weights[is_false].cumsum(axis=0)])
+            false_positives = always_false_before[is_true] + false_so_far[is_false.cumsum()[is_true]]
             recall = true_positives / np.maximum(num_objects, 1)
             precision = true_positives / np.maximum(true_positives + false_positives, 1)
             yield recall, np.maximum.accumulate(precision[::-1])[::-1]

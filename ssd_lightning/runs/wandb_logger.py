@@ -194,17 +194,18 @@ class WandbLogger(Logger):
             stop_fn=self._request_stop,  # by default W&B interrupts the process, with all of its runs
         )
         agents_run = _settings().sweep_id and _settings().run_id  # a sweep agent names its run
+        group = self.group or _settings().run_group or info.sweep
         # W&B does not free the id of an online run that it failed to open or finish.
         return wandb.init(
             project=self.project or _settings().project or "ssd_lightning",
             entity=self.entity,
-            group=self.group or _settings().run_group or info.sweep,
+            group=group,
             tags=list(self.tags) or None,
             name=info.name,
             job_type=info.job,
             id=(agents_run or info.id) + ("-offline" if mode == "offline" and self._went_online else ""),
             resume="allow" if mode == "online" else None,
-            config=info.config(),
+            config=info.config() | {"group_id": digest(group)},  # a filter cannot hold every group's name
             dir=info.folder,
             mode=mode,
             reinit="create_new",

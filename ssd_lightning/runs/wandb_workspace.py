@@ -1,10 +1,12 @@
 """The saved view in which W&B compares a sweep's runs."""
 
+import re
 from typing import Any
 
 import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
+from ssd_lightning.files import digest
 from ssd_lightning.runs.loggers import Summary, axis_name
 
 _MOST_RUNS = 100  # W&B draws ten unless told otherwise
@@ -31,11 +33,13 @@ def sweep_workspace(summary: Summary, entity: str, project: str, group: str) -> 
     return workspaces.Workspace(
         entity=entity,
         project=project,
-        name=group,
+        name=re.sub(r"[^\w .,-]+", " ", group),  # W&B takes some signs for emojis, and refuses them
         sections=[workspaces.Section(name=name, panels=own, is_open=True) for name, own in sections.items() if own],
         settings=workspaces.WorkspaceSettings(x_axis="epoch", max_runs=_MOST_RUNS),
         runset_settings=workspaces.RunsetSettings(
-            filters=workspaces.And(workspaces.Metric("Group") == group, workspaces.Metric("JobType") == "train"),
+            filters=workspaces.And(
+                workspaces.Config("group_id") == digest(group), workspaces.Metric("JobType") == "train"
+            ),
             groupby=[workspaces.Config("variant")],
             order=[workspaces.Ordering(workspaces.Summary(summary.monitor), ascending=False)],
         ),

@@ -84,3 +84,13 @@ def test_the_confusion_matrix_and_the_cost_of_a_wrong_class():
 def test_a_metrics_name_is_parsed_or_refused(name, label):
     spec = MetricSpec.parse(name)
     assert (spec and spec.label) == label
+
+
+def test_scoring_a_few_classes_at_a_time_changes_nothing(monkeypatch):
+    objects, hardness = split(30, seed=2)
+    found = detect(objects, hardness, 1, np.random.default_rng(0))
+    expected = Scorer([*CLASSES, "unseen"], "coco").score(found, objects)
+    monkeypatch.setattr("ssd_lightning.evaluation.coco._CLASSES_AT_ONCE", 1)
+    assert Scorer([*CLASSES, "unseen"], "coco").score(found, objects) == pytest.approx(expected, abs=1e-12)
+    monkeypatch.setattr("ssd_lightning.evaluation.coco._GROUPS_AT_ONCE", 7)
+    assert score_with_resamples("map", found, objects, CLASSES)[0] == pytest.approx(expected["map"], abs=1e-12)
