@@ -36,7 +36,7 @@ class Difference:
 
     def __str__(self) -> str:
         low, high = 100 * (self.size - self.margin), 100 * (self.size + self.margin)
-        return f"{100 * self.size:+z.1f} points, from {low:+z.1f} to {high:+z.1f}"
+        return f"{100 * self.size:+z.1f} points, from {low:+.1f} to {high:+.1f}"
 
 
 @dataclass

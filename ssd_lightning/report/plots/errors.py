@@ -103,6 +103,6 @@ def _confusion_matrix(variant: Variant) -> Plot:
         f"Detected by #{variant.number} as{some}",
         "Labelled as",
         xaxis=axis("<i>missed</i>"),
-        yaxis=axis("<i>no object</i>") | {"autorange": "reversed"},
+        yaxis=axis("<i>no match</i>") | {"autorange": "reversed"},
         height=200 + 20 * len(names),
     )

@@ -26,16 +26,16 @@ def write_scores(study: Study, out: Path) -> None:
     varied_keys = [key for key in study.keys if len(study.values_of(key)) > 1]
     x_key = max(reversed(varied_keys), key=lambda key: len(study.values_of(key)), default="")
     x_values = study.values_of(x_key) if x_key else [""]
+    other_keys = [key for key in varied_keys if key != x_key]
 
     lines: dict[str, dict[int, Variant]] = defaultdict(dict)
     for variant in study.variants:
         if variant.score is not None:
-            other_keys = [key for key in varied_keys if key != x_key and variant.swept[key] != ""]
-            name = ", ".join(f"{key_label(key)} {variant.swept[key]}" for key in other_keys)
+            name = " / ".join(str(variant.swept[key]) or "not used" for key in other_keys)
             lines[name][x_values.index(variant.swept.get(x_key, ""))] = variant
 
     paths = [out / f"scores.{kind}" for kind in ("png", "svg", "pdf")]
-    with panels(paths, _title(study), size=(9, 4.2)) as [axes]:
+    with panels(paths, _title(study), size=(8, 4.2)) as [axes]:
         for number, (name, line) in enumerate(lines.items()):
             shift = 0.36 * ((number + 0.5) / len(lines) - 0.5)  # keeps the lines' error bars apart
             points = {position + shift: line[position] for position in sorted(line)}
@@ -45,7 +45,8 @@ def write_scores(study: Study, out: Path) -> None:
         axes.yaxis.set_major_formatter(PercentFormatter(1, symbol=""))
         axes.grid(axis="y", color="0.92")
         if 1 < len(lines) <= _MOST_LEGEND_ENTRIES:
-            axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1), fontsize=9)
+            title = " /\n".join(map(key_label, other_keys))
+            axes.legend(title=title, alignment="left", frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
 
 
 def _title(study: Study) -> str:
