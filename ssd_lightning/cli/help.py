@@ -18,8 +18,11 @@ Train, sweep and score single-shot detectors.
   ssd lr       Find a learning rate
   ssd cache    List or clear the cached feature maps of frozen backbones
 
-  ssd train -m anchors.k=1,4 matcher.threshold=0.4,0.5     a first sweep, on generated data
-  ssd train --help                                         a command's keys and examples
+A first sweep, on generated data:
+
+  ssd train -m 'anchors.grids=[3],[5],[10,5]' anchors.k=1,4 data.size=140 trainer.max_epochs=10
+
+ssd COMMAND --help gives a command's keys and examples.
 """
 
 _FLAGS = """\

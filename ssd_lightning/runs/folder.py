@@ -249,7 +249,7 @@ def _provenance_in_format_1(folder: Path) -> Provenance:
 @lru_cache(maxsize=8192)
 def _parse_config(text: str) -> Any:
     """Parses a config once, although a command reads it several times."""
-    return yaml.safe_load(text.replace("\\${", "${"))
+    return yaml.load(text.replace("\\${", "${"), yaml.CSafeLoader)
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = ()) -> None:

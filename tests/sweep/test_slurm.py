@@ -140,3 +140,14 @@ def test_a_job_sent_from_inside_another_does_not_inherit_its_settings(ssd, monke
 def test_a_job_that_slurm_refuses_gets_one_sentence(ssd):
     [line] = ssd("train", *TINY, *SLURM, "hydra.launcher.partition=none", status=2).err.splitlines()
     assert "invalid partition" in line
+
+
+@pytest.mark.slow
+def test_a_race_takes_its_rounds_on_the_cluster_as_it_does_here(ssd):
+    race = "train", "-m", *TINY, "hydra/sweeper=race", "backbone.frozen=false", "anchors.k=1,2,3", "seed=0,1"
+    ssd(*race, *SLURM, "out=o")
+    ssd(*race, "out=here")
+    assert [row["joint_heads"] for row in table("o/screening/results.csv")][:3] == ["3"] * 3
+    assert_same_sweeps("o/screening", "here/screening")
+    assert statuses() == [row["status"] for row in table("here/results.csv")]
+    assert table("o/variants.csv")[0]["val/voc07_map"] == table("here/variants.csv")[0]["val/voc07_map"]
