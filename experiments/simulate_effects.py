@@ -14,11 +14,12 @@ from ssd_lightning.evaluation.noise import Noise, Replicates
 SHAPE = (2, 3, 2, 2)  # the values of four keys; the effect is that of the first
 EFFECT = 0.02
 # Each case gives the keys whose values decide a run's seed noise and its image noise. Other variants share that noise.
+# The last entry says whether the variants with one value of the first key train jointly.
 CASES = {
-    "Every variant has its own noise": ((0, 1, 2, 3), (0, 1, 2, 3)),
-    "The noise of the images follows the key": ((0, 1, 2, 3), (0,)),
-    "Variants that differ in the last key share their seed noise": ((0, 1, 2), (0, 1, 2, 3)),
-    "All seed noise follows the key": ((0,), (0, 1, 2, 3)),
+    "Every variant has its own noise": ((0, 1, 2, 3), (0, 1, 2, 3), False),
+    "The noise of the images follows the key": ((0, 1, 2, 3), (0,), False),
+    "Each value of the key has one joint backbone, with all the seed noise": ((0,), (0, 1, 2, 3), True),
+    "Pairs of separate trainings share all their seed noise": ((0, 1, 2), (0, 1, 2, 3), False),
 }
 
 
@@ -28,7 +29,7 @@ def shared_noise(rng, deviation, keys, draws):
     return np.broadcast_to(rng.normal(0, deviation, (*shape, draws)), (*SHAPE, draws))
 
 
-def coverage(world, seed_keys, image_keys, seeds, sweeps):
+def coverage(world, seed_keys, image_keys, joint, seeds, sweeps):
     rng, covered = np.random.default_rng(0), 0
     for _ in range(sweeps):
         of_seeds = shared_noise(rng, world.seeds, seed_keys, seeds)
@@ -37,7 +38,10 @@ def coverage(world, seed_keys, image_keys, seeds, sweeps):
         for cell in product(*map(range, SHAPE)):
             scores = 0.6 + EFFECT * cell[0] + of_images[cell][0] + of_seeds[cell]
             weight = (2 * cell[0] - 1) / np.prod(SHAPE[1:])
-            terms.append((weight, Replicates(dict(enumerate(scores)), of_images[cell][1:], cell)))
+            backbone = cell[:1] if joint else None
+            terms.append(
+                (weight, Replicates(dict(enumerate(scores)), of_images[cell][1:], cell, joint_backbone=backbone))
+            )
         noise = Noise([variant for _, variant in terms], world.image_count)
         estimate = sum(weight * variant.mean for weight, variant in terms)
         covered += abs(estimate - EFFECT) <= noise.of_contrast(terms).margin()

@@ -13,6 +13,7 @@ from typing import Any
 from ssd_lightning.errors import UserError, describe, suggest
 
 Config = dict[str, Any]
+JOINT_KEYS = ("anchors", "head", "matcher", "coder", "loss")  # variants that differ only in these can train jointly
 REPLICATE_KEYS = ("seed", "data.fold")  # runs that differ only in these are one variant
 
 

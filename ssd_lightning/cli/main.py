@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import pkgutil
 import shlex
 import signal
@@ -90,7 +91,8 @@ def _run_jobs(name: str, arguments: Sequence[str]) -> int:
 
 def _names_a_sweep(argument: str) -> bool:
     key, _, value = argument.lstrip("+").partition("=")
-    return key == "checkpoint" and Path(value.strip("'\""), "sweep.json").expanduser().exists()
+    index = Path(value.strip("'\""), "sweep.json").expanduser()
+    return key == "checkpoint" and os.path.exists(index)  # noqa: PTH110 (Path.exists raises for a long list of runs)
 
 
 def _command_class(path: str) -> Any:

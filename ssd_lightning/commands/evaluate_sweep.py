@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ssd_lightning.commands.arguments import take_options
 from ssd_lightning.commands.evaluate import Eval
-from ssd_lightning.commands.finalists import DATA_PATHS, SELECTION_KEYS, Finalists
+from ssd_lightning.commands.finalists import SELECTION_KEYS, Finalists
 from ssd_lightning.composition.overrides import quoted
 from ssd_lightning.config import Config, build
 from ssd_lightning.errors import UserError
@@ -21,7 +21,11 @@ from ssd_lightning.runs.sweep_folder import SweepFolder, evaluation_folder, fina
 from ssd_lightning.sweep.jobs import Job
 from ssd_lightning.sweep.results import writing
 
-_KEEP_THE_SCORE = {f"data.{key}" for key in (*DATA_PATHS, "batch_size", "workers", "cache_gb")}
+# With any other key of the data, the trainer or NMS, the scores would not be those of the sweep's own variants.
+_KEEP_THE_SCORE = {
+    *("data.batch_size", "data.workers", "data.cache_gb"),
+    *("trainer.accelerator", "trainer.devices", "trainer.num_nodes"),
+}
 
 
 class EvalSweep(Eval):
@@ -41,7 +45,7 @@ class EvalSweep(Eval):
         overrides = [*typed, finalists.override]
         if "out" not in options:
             keys = {text.lstrip("+").partition("=")[0] for text in typed}
-            if changed := {key for key in keys if key.startswith(("nms", "data"))} - _KEEP_THE_SCORE:
+            if changed := {key for key in keys if key.startswith(("nms", "data", "trainer"))} - _KEEP_THE_SCORE:
                 raise UserError(f"With {min(changed)} the scores are not those of the sweep's variants: add out=DIR.")
             overrides.append(f"out={quoted(str(evaluation_folder(finalists.sweep, options.get('split', 'val'))))}")
         return cls(finalists, adds_to_sweep="out" not in options), overrides

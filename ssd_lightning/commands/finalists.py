@@ -12,7 +12,7 @@ from ssd_lightning.runs.folder import Run
 from ssd_lightning.settings import Count, checked
 from ssd_lightning.sweep.jobs import Job
 
-DATA_PATHS = ("root", "images", "annotations")
+_DATA_PATHS = ("root", "images", "annotations")
 SELECTION_KEYS = ("top", "monitor")
 
 
@@ -29,7 +29,9 @@ class Finalists:
         study = Study([sweep], monitor=monitor)
         if study.on_test:
             raise UserError(f"{sweep} was scored on test, so it has no best variants: sweep on validation data.")
-        best = [variant for variant in study.ranked if variant.finished]
+        best = study.scored
+        if monitor and not best:
+            raise UserError(f"No variant of {sweep} has a value for monitor={monitor}: choose another metric.")
         if distinct_weights:
             by_training = {variant.training: variant for variant in reversed(best)}
             best = [variant for variant in best if by_training[variant.training] is variant]
@@ -58,7 +60,7 @@ class Finalists:
         if "data.root" in typed:
             return config
         data = self.parent(config).config["data"]
-        paths = {key: data[key] for key in DATA_PATHS if key in data and f"data.{key}" not in typed}
+        paths = {key: data[key] for key in _DATA_PATHS if key in data and f"data.{key}" not in typed}
         return merged(config, {"data": paths})
 
     def name(self, job: Job) -> None:

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from ssd_lightning.commands.arguments import sweeps_and_choices, take_options
 from ssd_lightning.errors import UserError
 from ssd_lightning.report.page import write_report
-from ssd_lightning.report.paper import write_paper_tables
-from ssd_lightning.report.plots.scores import write_scores
 from ssd_lightning.report.study import Study
 from ssd_lightning.report.terminal import ranked_table
 from ssd_lightning.runs.folder import new_out
@@ -25,11 +23,9 @@ def run(arguments: Sequence[str]) -> int:
     out = (out or own or new_out()).expanduser().resolve()
     if out != own and any((out / name).exists() for name in ("sweep.json", "run.json")):
         raise UserError(f"out={out} is another report's folder: choose a new one.")
-    summary = write_report(study, out)
+    summary = write_report(study, out, for_paper=True)
     if out == own and (out / "sweep.json").exists():
         write_results(out)
-    write_scores(study, out)
-    write_paper_tables(study, out)
     screen = console()
     screen.print(ranked_table(study, screen), "", *summary.conclusion, f"Report: {out / 'report.html'}", sep="\n")
     return 0

@@ -28,6 +28,7 @@ class Replicates:
         training: A key that is equal for variants that share their trained weights, and differ only in evaluation.
         trained: Whether the scores depend on a training seed. Those of a given checkpoint do not.
         approximate: Whether the scores stand in for those of training alone, as a race's screening does.
+        joint_backbone: A key that is equal for variants that were trained jointly, and None for any other.
     """
 
     scores: dict[int, float]
@@ -35,10 +36,14 @@ class Replicates:
     training: Hashable
     trained: bool = True
     approximate: bool = False
+    joint_backbone: Hashable = None
 
     @property
     def mean(self) -> float:
         return fmean(self.scores.values())
+
+
+Term = tuple[float, Replicates]  # a weight and a variant, in a weighted sum of means
 
 
 @dataclass
@@ -53,7 +58,7 @@ class Uncertainty:
     images: float
     image_dof: int
     seeds: float
-    seed_dof: int
+    seed_dof: float
     allowance: float
 
     @property
@@ -170,16 +175,13 @@ class Noise:
         """Returns the uncertainty of the difference between two variants' means."""
         return self.of_contrast([(1, a), (-1, b)])
 
-    def of_contrast(self, terms: Sequence[tuple[float, Replicates]]) -> Uncertainty:
-        """Returns the uncertainty of a weighted sum of variants' means, given each weight and variant."""
-        by_training = defaultdict(list)
-        for weight, variant in terms:
-            by_training[variant.training, frozenset(variant.scores)].append((weight, variant))
-
+    def of_contrast(self, terms: Sequence[Term]) -> Uncertainty:
+        """Returns the uncertainty of a weighted sum of variants' means."""
+        by_training = _grouped(terms, lambda variant: (variant.training, frozenset(variant.scores)))
         variance = allowance = 0.0
         paired_dof = 0
         unpaired_dofs: list[int] = []
-        for shared in by_training.values():
+        for shared in by_training:
             total = sum(weight for weight, _ in shared)
             variants = [variant for _, variant in shared]
             if abs(total) < 1e-9:
@@ -192,10 +194,21 @@ class Noise:
                 unpaired_dofs += map(self._dof, variants)
                 allowance += total**2 * max(map(self._allowance, variants))
                 allowance += (total * JOINT_ALLOWANCE) ** 2 * max(_spread(each) * each.approximate for each in variants)
-        dof = min(unpaired_dofs, default=paired_dof)
-        if len(by_training) > 2 and len({seeds for _, seeds in by_training}) == 1:
-            # Variants with the same seed may start from the same weights, and then averaging them removes less noise.
-            variance = max(variance, _variance_by_seed(terms))
+
+        # Heads on one backbone share its luck, so averaging them does not remove it.
+        for shared in _grouped(terms, lambda variant: variant.joint_backbone):
+            if shared[0][1].joint_backbone is not None:
+                in_common = max(0, sum(weight for weight, _ in shared) ** 2 - sum(weight**2 for weight, _ in shared))
+                variance += in_common * max(self._variance_of_mean(variant) for _, variant in shared)
+                allowance += in_common * max(self._allowance(variant) for _, variant in shared)
+
+        dof: float = min(unpaired_dofs, default=paired_dof)
+        same_seeds = len({frozenset(variant.scores) for _, variant in terms}) == 1
+        # Runs with the same seed may also start from the same weights. Only the few seeds measure what that adds.
+        if len(by_training) > 2 and same_seeds and (excess := _variance_by_seed(terms) - variance) > 0:
+            by_seed_dof = len(terms[0][1].scores) - 1
+            dof = (variance + excess) ** 2 / (variance**2 / max(1, dof) + excess**2 / by_seed_dof)
+            variance += excess
         resampled = sum(weight * variant.resampled for weight, variant in terms)
         return Uncertainty(float(np.var(resampled, ddof=1)), self._image_dof, variance, dof, allowance)
 
@@ -238,7 +251,14 @@ def _assumed_variance(variant: Replicates, allowance: float) -> float:
     return allowance**2 * _spread(variant)
 
 
-def _variance_by_seed(terms: Sequence[tuple[float, Replicates]]) -> float:
+def _grouped(terms: Sequence[Term], key: Callable[[Replicates], Hashable]) -> list[list[Term]]:
+    groups = defaultdict(list)
+    for weight, variant in terms:
+        groups[key(variant)].append((weight, variant))
+    return list(groups.values())
+
+
+def _variance_by_seed(terms: Sequence[Term]) -> float:
     """Returns the variance of a weighted sum of means, from that sum's value for each of the seeds that all have."""
     sums = [sum(weight * variant.scores[seed] for weight, variant in terms) for seed in terms[0][1].scores]
     return _variance(sums) / len(sums)

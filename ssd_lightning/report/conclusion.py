@@ -12,7 +12,7 @@ from ssd_lightning.errors import listing
 from ssd_lightning.evaluation.noise import Comparison
 from ssd_lightning.report.effects import effect_sentences
 from ssd_lightning.report.latency import NEAR_THE_BEST
-from ssd_lightning.report.metric_names import cap_notes
+from ssd_lightning.report.metric_names import ANCHOR_SCORES, cap_notes
 from ssd_lightning.report.table import ROUNDS_TO_ZERO, ranking_before_promotion
 from ssd_lightning.report.variant import Variant
 from ssd_lightning.runs.folder import UNTRAINED_BY_A_RACE
@@ -85,12 +85,14 @@ def _lack_detections(study: Study) -> list[Variant]:
 
 def _final_scores(study: Study) -> Iterator[str]:
     for split, scored in study.final_scores.items():
-        scores = [
-            f"#{variant.number} scores {scored[variant].score:.3f} ± {scored[variant].margin:.3f}"
-            for variant in study.ranked
-            if variant in scored
-        ]
+        scores = [_final_score(variant, scored[variant]) for variant in study.ranked if variant in scored]
         yield f"On {split}, {listing(scores, _MOST_LISTED)}. Those scores do not change the ranking."
+
+
+def _final_score(variant: Variant, final: Variant) -> str:
+    text = f"#{variant.number} scores {final.score:.3f}" + ("" if final.margin is None else f" ± {final.margin:.3f}")
+    seeds = len(final.finished_seeds)
+    return text if seeds == len(variant.finished_seeds) else f"{text} with {seeds} of its seeds"
 
 
 def _best_score(study: Study) -> str:
@@ -109,7 +111,7 @@ def _highest_score(study: Study) -> str:
 
 
 def _why_no_verdict(study: Study) -> str:
-    if study.monitor.endswith("mean_best_iou"):
+    if study.monitor.endswith(ANCHOR_SCORES):
         return "These metrics come from the labels alone. Train the variants to see whether accuracy follows them."
     if len({variant.joint for variant in study.scored}) > 1:
         return "Some variants were trained jointly and some alone. Those scores do not compare, so there is no verdict."
@@ -144,13 +146,11 @@ def _to_settle(variant: Variant, comparison: Comparison) -> Iterator[str]:
     needs = []
     if image_factor > 1:
         needs.append(f"{float(f'{image_factor * variant.scored_images:.2g}'):,.0f} validation images")
-    if variant.trained:
+    if variant.depends_on_seed:
         seeds = len(variant.finished_seeds)
         needs.append(f"{max(seeds + 1, math.ceil(seed_factor * seeds)):,} seeds")
-    yield (
-        f"#{variant.number} may be up to {comparison.largest_gap:.3f} behind. If its gap stays as it is, "
-        f"about {' and '.join(needs)} would settle it."
-    )
+    remedy = f" If its gap stays as it is, about {' and '.join(needs)} would settle it." if needs else ""
+    yield f"#{variant.number} may be up to {comparison.largest_gap:.3f} behind.{remedy}"
 
 
 def _race(study: Study) -> Iterator[str]:

@@ -70,6 +70,8 @@ def difference(study: Study, weights: Mapping[Variant, float], level: float = SI
 
 def key_effects(study: Study) -> list[Effect]:
     """Returns the effect of each value of each key, over that key's first value or the baseline's."""
+    if study.is_ablation and study.baseline and not study.on_test:
+        return [_from_baseline(each, study.baseline, change) for each, change in study.differences.items()]
     return [
         Effect(value, reference, difference(study, weights))
         for reference, *others in _factors(study)
@@ -107,6 +109,8 @@ def effect_sentences(study: Study) -> Iterator[str]:
     """Yields the conclusion's statements about the baseline, each key's largest effects, and interactions."""
     if study.baseline:
         yield f"The baseline is #{study.baseline.number} ({study.baseline.name}), with {study.baseline.score:.3f}."
+    elif study.is_ablation:
+        yield "The baseline has no score here, so there are no differences from it."
     for _, group in groupby(study.effects, key=lambda effect: effect.keys):
         effects = list(group)
         largest = sorted(effects, key=lambda effect: -abs(effect.difference.size))[:_MOST_STATED]
@@ -114,6 +118,11 @@ def effect_sentences(study: Study) -> Iterator[str]:
     for effect, by_condition in islice(interactions(study), _MOST_STATED):
         cases = [f"{100 * each.size:+z.1f} points with {as_typed(values)}" for values, each in by_condition.items()]
         yield f"Two keys interact: {effect.name} gives {', but '.join(cases)}."
+
+
+def _from_baseline(variant: Variant, baseline: Variant, change: Difference) -> Effect:
+    keys = [key for key, value in variant.swept.items() if value not in ("", baseline.swept[key])]
+    return Effect(_values(variant, keys), _values(baseline, keys), change)
 
 
 def _factors(study: Study) -> list[list[Values]]:
@@ -124,16 +133,22 @@ def _factors(study: Study) -> list[list[Values]]:
     variants = [variant for variant in study.variants if variant.score is not None]
     if study.baseline in variants:
         variants.insert(0, study.baseline)
-    by_pattern = defaultdict(list)
-    for key in study.keys:
-        if key not in _NO_SETTINGS:
-            column = [variant.swept[key] for variant in variants]
-            by_pattern[tuple(map(column.index, column))].append(key)
-    factors = [
-        list(dict.fromkeys(values for variant in variants if as_typed(values := _values(variant, keys))))
-        for keys in by_pattern.values()
-    ]
+    keys = [key for key in study.keys if key not in _NO_SETTINGS and len(study.values_of(key)) > 1]
+    factors, taken = [], set()
+    for key in sorted(keys, key=lambda key: -len(study.values_of(key))):
+        if key not in taken:
+            together = [other for other in keys if other == key or _decides(key, other, variants)]
+            taken.update(together)
+            values = dict.fromkeys(_values(variant, together) for variant in variants)
+            factors.append([each for each in values if as_typed(each)])
+    factors.sort(key=lambda values: keys.index(values[0][0][0]))
     return [values for values in factors if 1 < len(values) <= MOST_VALUES]
+
+
+def _decides(key: str, other: str, variants: Sequence[Variant]) -> bool:
+    """Returns whether all variants read `key`, and each of its values goes with one value of `other`."""
+    pairs = {(variant.swept[key], variant.swept[other]) for variant in variants}
+    return "" not in dict(pairs) and len(dict(pairs)) == len(pairs)
 
 
 def _matched_weights(study: Study, variants: Sequence[Variant], value: Values, reference: Values) -> Weights:

@@ -19,6 +19,7 @@ _LABELS = {
     "anchors.zoom": "Box size in cells",
     "matcher.threshold": "Matching IoU",
     "nms.iou": "NMS IoU",
+    "nms.score": "NMS score floor",
     "data.size": "Input size",
     "backbone.name": "Backbone",
     "optimizer.lr": "Learning rate",
@@ -28,7 +29,7 @@ _LABELS = {
     "ema": "EMA",
     "from": "Variant",
 }
-_ANCHOR_SCORES = ("mean_best_iou", "class_best_iou", "recall")
+ANCHOR_SCORES = ("mean_best_iou", "class_best_iou", "recall")
 _CHOICES = (
     "map, map_50, map_75, mar_100 (recall), voc07_map, a size range such as map_small or map_small_third, "
     "or one class, as in ap_50/CLASS"
@@ -54,8 +55,8 @@ def full_monitor(typed: str, own: str, recorded: Iterable[str]) -> str:
     Args:
         recorded: The names of the metrics that the study's runs have.
     """
-    if own.endswith(_ANCHOR_SCORES):
-        names = dict.fromkeys(name for name in recorded if name.endswith(_ANCHOR_SCORES))
+    if own.endswith(ANCHOR_SCORES):
+        names = dict.fromkeys(name for name in recorded if name.endswith(ANCHOR_SCORES))
         if typed not in names:
             raise UserError(f"monitor={typed} cannot rank these default boxes: {suggest(typed, names)}")
         return typed

@@ -9,7 +9,7 @@ from ssd_lightning.files import write_text
 from ssd_lightning.report.conclusion import conclusion_sentences
 from ssd_lightning.report.galleries import galleries
 from ssd_lightning.report.metric_names import class_ap
-from ssd_lightning.report.paper import paper_table
+from ssd_lightning.report.paper import paper_table, write_paper_tables
 from ssd_lightning.report.plots.errors import DETECTION_COLOURS
 from ssd_lightning.report.plots.interactive import highlighted_variants, study_plots
 from ssd_lightning.report.study import Study
@@ -22,8 +22,17 @@ from ssd_lightning.runs.loggers import Summary
 _MOST_DETAILED = 24  # variants in the tables by class and by default box
 
 
-def write_report(study: Study, out: Path) -> Summary:
-    """Writes `report.html` and `variants.csv` in `out`, and returns their content for an experiment tracker."""
+def write_report(study: Study, out: Path, for_paper: bool = False) -> Summary:
+    """Writes `report.html` and `variants.csv` in `out`, and returns their content for an experiment tracker.
+
+    Args:
+        for_paper: Write the tables and plots for a paper too. Any that `out` has already are always rewritten.
+    """
+    if for_paper or (out / "scores.png").exists():
+        from ssd_lightning.report.plots.scores import write_scores  # imports matplotlib, which a sweep does without
+
+        write_scores(study, out)
+        write_paper_tables(study, out)
     rows = table_rows(study)
     conclusion = conclusion_sentences(study)
     sections = study_plots(study)

@@ -1,6 +1,7 @@
 """A study's table as a paper prints it: in percent, with readable headings, and with check marks beside a baseline."""
 
 import re
+import textwrap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from ssd_lightning.report.variant import BEST, TIED, Variant
 
 _MOST_ROWS = 36  # which fit on a page
 _MOST_CHECK_MARKS = 10  # with more values, each key gets one column
+_HEADING_WIDTH = 10  # characters
 _LATEX = str.maketrans(
     {sign: f"\\{sign}" for sign in "&%$#_{}"}
     | {sign: f"{{{sign}}}" for sign in "[]*-`'"}  # LaTeX reads these after a row's end, or joins them into ligatures
@@ -55,12 +57,14 @@ class PaperTable:
         return "\n".join([*lines, "", _markdown_text(self.caption), ""])
 
     def latex(self) -> str:
-        head, *rows = (f"    {' & '.join(row)} \\\\" for row in self.rows(_latex_text, r"\textbf{%s}"))
+        _, *cells = self.rows(_latex_text, r"\textbf{%s}")
+        head, *rows = (f"    {' & '.join(row)} \\\\" for row in ([*map(_latex_heading, self.columns)], *cells))
         lines = [
             r"% It needs \usepackage{booktabs,amssymb,graphicx}.",
             r"\begin{table}",
             r"  \centering",
             rf"  \caption{{{_latex_text(self.caption)}}}",
+            r"  \small\setlength{\tabcolsep}{4pt}\smallskip",
             r"  \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"  \begin{{tabular}}{{{''.join(column.align for column in self.columns)}}}",
             *(r"    \toprule", head, r"    \midrule", *rows, r"    \bottomrule"),
@@ -116,17 +120,21 @@ def _scores(study: Study, variants: list[Variant]) -> Iterator[Column]:
     for name in (f"{study.split}/{metric}" for metric in ("map", "map_50", "map_75")):
         if name != study.monitor:
             yield Column(metric_label(name), [_number(variant.metrics.get(name), 100, 1) for variant in variants])
+    if len(set(seeds := [str(len(variant.finished_seeds)) for variant in variants])) > 1:
+        yield Column("Seeds", seeds)
     for split, scored in study.final_scores.items():
         cells = [_score(scored[variant]) if variant in scored else "" for variant in variants]
         yield Column(f"{metric_label(study.monitor)} on {split}", cells)
 
 
 def _costs(study: Study, variants: list[Variant]) -> list[Column]:
-    return [
+    """Returns the costs in which the variants differ, or all of them for a single variant."""
+    columns = [
         Column("Default boxes", [_number(study.default_box_count(variant), 1, 0) for variant in variants]),
         Column("Parameters (M)", [_number(variant.metrics.get("parameters"), 1e-6, 2) for variant in variants]),
         Column("Latency (ms)", [_number(variant.latency, 1, 1) for variant in variants]),
     ]
+    return [column for column in columns if len(set(column.cells)) > 1 or len(variants) == 1]
 
 
 def _caption(study: Study, variants: list[Variant]) -> Iterator[str]:
@@ -135,12 +143,18 @@ def _caption(study: Study, variants: list[Variant]) -> Iterator[str]:
         images = " or ".join(f"{count:,}" for count in sorted({variant.scored_images for variant in variants}))
         seeds = " or ".join(map(str, sorted({len(variant.finished_seeds) for variant in variants})))
         split = "test" if study.on_test else {"val": "validation"}.get(study.split, study.split)
-        runs = "of one run" if seeds == "1" else f"means of {seeds} seeds"
+        runs = "of one seed" if seeds == "1" else f"means of {seeds} seeds"
+        if folds := variants[0].config.get("data.folds"):
+            runs += f" and {folds} folds"
         yield f"Scores are {runs} on {images} {split} images, and ± is half of a 95% interval."
     if any(variant.verdict == TIED for variant in variants):
         yield "Those marked † are within the noise of the best."
     if study.baseline:
-        yield f"The first row is the baseline ({study.baseline.name}), and Δ is the difference from it."
+        yield f"The first row is the baseline ({study.baseline.name})."
+    if study.differences:
+        yield "Δ is the difference from it."
+    if any(variant.race_note for variant in variants):
+        yield "A race gave further seeds only to the variants that could still be the best."
     if any(variant.joint for variant in variants):
         yield "The variants were trained jointly on one backbone."
     if len(variants) < len(study.scored):
@@ -156,6 +170,13 @@ def _score(variant: Variant) -> str:
 
 def _number(value: float | None, factor: float, decimals: int) -> str:
     return "" if value is None else f"{factor * value:,.{decimals}f}"
+
+
+def _latex_heading(column: Column) -> str:
+    """Returns a heading in several short lines, so that the table need not be shrunk to fit the page."""
+    lines = textwrap.wrap(column.heading.replace("=", "= "), _HEADING_WIDTH, break_long_words=False)
+    stacked = r"\\".join(_latex_text(line.replace("= ", "=")) for line in lines)
+    return rf"\shortstack[{column.align}]{{{stacked}}}"
 
 
 def _latex_text(text: str) -> str:

@@ -1,6 +1,5 @@
 """Scores a study's runs by another metric, from their stored detections."""
 
-import math
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -32,6 +31,4 @@ def rescore(variants: Sequence[Variant], monitor: str, metric: str) -> None:
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         results = pool.map(score, run_folders, [folder for variant in variants for folder in variant.split_folders])
         for variant in variants:
-            own = list(islice(results, len(variant.finished)))
-            if not any(math.isnan(value) for value, _ in own):
-                variant.add_metric(monitor, own)
+            variant.add_metric(monitor, list(islice(results, len(variant.finished))))

@@ -78,6 +78,7 @@ class Study:
         self.afterthought = _afterthought(only or {}, self.monitor if self.is_reranked else None)
 
         self.ranked = self._rank()
+        self._baseline_run = baseline_of(self.folders[0])
         self.baseline = self._find_baseline(baseline)
         self.noise = self._estimate_margins()
         if self.noise and not self.on_test and not self.all_zero:
@@ -96,6 +97,11 @@ class Study:
     @property
     def title(self) -> str:
         return f"{self.name}, {self.afterthought}" if self.afterthought else self.name
+
+    @property
+    def is_ablation(self) -> bool:
+        """Whether its variants were swept one key at a time, from a baseline."""
+        return self._baseline_run is not None
 
     @property
     def metric(self) -> str:
@@ -123,7 +129,8 @@ class Study:
         for split, runs in final_runs(self.folders, owners).items():
             parents = {run.folder: owners[parent] for parent, run in runs.items()}
             study = Study(self.folders, [list(runs.values())], monitor=self.metric)
-            scores[split] = {parents[variant.runs[0].folder]: variant for variant in study.scored}
+            if study.scored:
+                scores[split] = {parents[variant.runs[0].folder]: variant for variant in study.scored}
         return scores
 
     @property
@@ -193,9 +200,14 @@ class Study:
     def replicates(self, variant: Variant) -> Replicates:
         """Returns a variant's scores for each seed and on each resample of the images."""
         if variant not in self._replicates:
-            resampled = np.mean([evaluation["resampled"] for evaluation in variant.evaluations], axis=0)
-            scores = variant.scores(self.monitor)
-            self._replicates[variant] = Replicates(scores, resampled, variant.training, variant.depends_on_seed)
+            resampled = np.mean([each["resampled"] for each in variant.evaluations if each["resampled"]], axis=0)
+            self._replicates[variant] = Replicates(
+                variant.scores(self.monitor),
+                resampled,
+                variant.training,
+                trained=variant.depends_on_seed,
+                joint_backbone=variant.joint_backbone,
+            )
         return self._replicates[variant]
 
     def _rescore(self) -> None:
@@ -212,8 +224,8 @@ class Study:
 
     def _find_baseline(self, number: int | None) -> Variant | None:
         if number is None:
-            run_folder = baseline_of(self.folders[0])
-            return next((each for each in self.scored if run_folder in each.metrics_by_run), None)
+            owners = {run.folder: variant for variant in self.scored for run in variant.runs}
+            return owners.get(self._baseline_run) if self._baseline_run else None
         if not (found := [variant for variant in self.scored if variant.number == number]):
             numbers = listing((variant.number for variant in self.scored), 20)
             raise UserError(f"baseline={number} is not the number of a row with a score: choose from {numbers}.")
@@ -224,10 +236,12 @@ class Study:
         for variant in self.variants:
             variant.score = variant.metrics.get(self.monitor)
         ranked = list(self.variants)
-        # A race's winner comes first, even if an eliminated variant's fewer seeds have a higher mean.
         if not self.on_test:
-            by_race = not self.is_reranked
-            ranked.sort(key=lambda each: (each.score is None, by_race and each.eliminated, -(each.score or 0)))
+            ranked.sort(key=lambda variant: (variant.score is None, -(variant.score or 0)))
+            # A race's winner comes first, even if an eliminated variant's fewer seeds have a higher mean.
+            winner = next((each for each in ranked if each.score is not None and not each.eliminated), None)
+            if winner and not self.is_reranked:
+                ranked.sort(key=lambda variant: variant is not winner)
         for number, variant in enumerate(ranked, start=1):
             variant.number = number
         return ranked

@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from ssd_lightning.config import Config, label, short_keys
+from ssd_lightning.config import JOINT_KEYS, Config, label, short_keys
 from ssd_lightning.errors import UserError, listing
 from ssd_lightning.evaluation.file_names import DETECTIONS_FILE, LABELS_FILE, SPLITS_FOLDER
 from ssd_lightning.files import read_json
@@ -167,6 +167,12 @@ class Variant:
         """Whether it was trained on one backbone with other variants."""
         return self.metrics.get("joint_heads", 1) > 1
 
+    @property
+    def joint_backbone(self) -> str | None:
+        """A key that is equal for variants that may have been trained on one backbone, if it was trained jointly."""
+        shared = {key: value for key, value in self.config.items() if key.split(".")[0] not in (*JOINT_KEYS, "nms")}
+        return json.dumps(shared) if self.joint else None
+
     @cached_property
     def metrics(self) -> Metrics:
         """The mean of each metric over its finished runs."""
@@ -178,11 +184,15 @@ class Variant:
         return {run.folder: run.metrics for run in self.finished}
 
     def add_metric(self, name: str, results: Sequence[tuple[float, list[float]]]) -> None:
-        """Makes another metric the monitored one, given each finished run's score and its scores on the resamples."""
+        """Makes another metric the monitored one, given each finished run's score and its scores on the resamples.
+
+        A score of NaN stands for a fold with none of the metric's objects, which is left out.
+        """
         runs = zip(self.metrics_by_run.values(), self.evaluations, results, strict=True)
         for metrics, evaluation, (score, resampled) in runs:
-            metrics[name] = score
-            evaluation.update({"monitor": name, "resampled": resampled})
+            evaluation.update({"monitor": name, "resampled": [] if math.isnan(score) else resampled})
+            if evaluation["resampled"]:
+                metrics[name] = score
         self.metrics = _mean_metrics(self.metrics_by_run.values())
 
     @cached_property
@@ -196,9 +206,9 @@ class Variant:
         return folders if len(folders) == len(self.finished) else []
 
     def scores(self, metric: str) -> dict[int, float]:
-        """Returns a metric's value for each seed that finished, as a mean over its folds."""
+        """Returns a metric's value for each seed that finished, as a mean over the folds that have it."""
         return {
-            seed: fmean(self.metrics_by_run[run.folder][metric] for run in runs)
+            seed: _mean_metrics(self.metrics_by_run[run.folder] for run in runs)[metric]
             for seed, runs in self.finished_seeds.items()
         }
 

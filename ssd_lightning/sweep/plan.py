@@ -8,11 +8,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from ssd_lightning.config import Config, without
+from ssd_lightning.config import JOINT_KEYS, Config, without
 
 T = TypeVar("T")
 
-JOINT_KEYS = ("anchors", "head", "matcher", "coder", "loss")
 MEMBER_KEYS = (*JOINT_KEYS, "ema", "optimizer.lr", "optimizer.weight_decay")
 _MOST_TRAINED_BACKBONES = 4  # in a group, where each has its own weights, optimizer state and activations
 

@@ -209,6 +209,7 @@ def _cost(jobs: Sequence[Job], sweep: Sweep) -> str:
     first_seed = list({job.identity: job for job in jobs if job.config["seed"] == jobs[0].config["seed"]}.values())
     groups = _joint_groups(first_seed, sweep)
     screened = {index for group in groups for index in group}
-    least = trainings([job for index, job in enumerate(first_seed) if index not in screened]) or 1
+    least = trainings([job for index, job in enumerate(first_seed) if index not in screened])
+    least = least or len({job.config["data"].get("fold") for job in jobs})  # the winner's
     screening = f"{len(groups)} joint trainings to screen {len(screened)} runs, and then " if groups else ""
     return f"The race costs {screening}from {least} to {trainings(jobs)} trainings, which is the whole sweep."

@@ -3,6 +3,7 @@ from itertools import product
 import numpy as np
 import pytest
 
+from ssd_lightning.evaluation.noise import Noise, Replicates
 from ssd_lightning.files import write_json
 from ssd_lightning.report.plots.effects import effect_plots
 from ssd_lightning.report.study import Study
@@ -56,6 +57,25 @@ def test_a_missing_variant_does_not_bias_an_effect(tmp_path):
 def test_keys_that_were_swept_in_pairs_have_one_effect(tmp_path):
     grid = [({"size": size, "lr": 10 * size, "k": k}, 0.1 * size + 0.01 * k) for size, k in product((1, 2), (1, 4))]
     assert sizes(study_of(tmp_path, grid)) == {"size=2 lr=20 over size=1 lr=10": 0.1, "k=4 over k=1": 0.03}
+
+
+def test_a_paired_key_may_repeat_a_value(tmp_path):
+    study = study_of(tmp_path, [({"size": size, "lr": lr}, 0.1 * size) for size, lr in ((1, 3), (2, 3), (3, 2))])
+    assert sizes(study) == {"size=2 lr=3 over size=1 lr=3": 0.1, "size=3 lr=2 over size=1 lr=3": 0.2}
+
+
+def test_heads_on_one_backbone_do_not_average_its_luck_away():
+    def margin(heads, joint):
+        terms = [
+            (
+                (2 * size - 1) / heads,
+                Replicates({0: 0.5}, np.zeros(500), (size, head), joint_backbone=joint and (size,)),
+            )
+            for size, head in product((0, 1), range(heads))
+        ]
+        return Noise([variant for _, variant in terms], 500).of_contrast(terms).margin()
+
+    assert margin(9, joint=True) == pytest.approx(margin(1, joint=None)) == pytest.approx(3 * margin(9, joint=None))
 
 
 def test_a_key_that_one_choice_does_not_read_is_averaged_over_or_held_at_the_baselines(tmp_path):

@@ -1,5 +1,6 @@
 """Questions that are put to a finished sweep."""
 
+import math
 import shlex
 import shutil
 import subprocess
@@ -11,6 +12,8 @@ import pytest
 from ssd_lightning import load_sweep
 from ssd_lightning.report.paper import write_paper_tables
 from ssd_lightning.report.study import Study
+from ssd_lightning.report.variant import Variant
+from ssd_lightning.runs.folder import Run
 from tests.helpers import TINY, metrics, table
 from tests.report.conftest import made_up
 from tests.runs.wandb_files import offline_run
@@ -36,6 +39,7 @@ def test_a_moved_sweep_is_ranked_by_another_metric_without_data_or_weights(ssd, 
 
     assert load_sweep("sweep", monitor="val/voc07_ap/=1+1").best.margin is not None
     assert "no such objects" in load_sweep("sweep", monitor="map_large").conclusion
+    assert "has a value for" in ssd("eval", "checkpoint=sweep", "monitor=map_large", status=2).err
     for typed, message in [
         ("monitor=AP75", "choose map, map_50, map_75"),
         ("monitor=ap/=1+2", "did you mean =1+1?"),
@@ -60,7 +64,9 @@ def test_a_sweep_without_detections_says_how_to_get_them(ssd, swept):
 def test_the_finalists_test_scores_join_the_report_and_wandb_and_choose_nothing(ssd):
     ssd("train", "-m", *TINY, "logger=wandb", "logger.images=1", "nms.iou=0.3,0.6", "seed=0,1", "out=o")
     before = table("o/variants.csv")
-    assert "add out=DIR" in ssd("eval", "checkpoint=o", "nms.iou=0.5", status=2).err
+    for other in ("nms.iou=0.5", "data.root=elsewhere", "trainer.limit_val_batches=1"):
+        assert "add out=DIR" in ssd("eval", "checkpoint=o", other, status=2).err
+    ssd("report", "o")
     said = ssd("eval", "checkpoint=o", "top=1", "split=test").out
     assert f"nms.iou={before[0]['nms.iou']}" in said
 
@@ -69,6 +75,7 @@ def test_the_finalists_test_scores_join_the_report_and_wandb_and_choose_nothing(
     assert [run["seed"] for run in scored] == ["0", "1"]
     assert float(after[0]["test/voc07_map"]) == pytest.approx(fmean(float(run["test/voc07_map"]) for run in scored))
     assert not after[1]["test/voc07_map"]
+    assert "on test" in Path("o/table.md").read_text()
     study = load_sweep("o", monitor="map_50")
     assert "On test, #" in study.conclusion
     assert study.table()["test/map_50"].max() == pytest.approx(fmean(float(run["test/map_50"]) for run in scored))
@@ -79,6 +86,16 @@ def test_the_finalists_test_scores_join_the_report_and_wandb_and_choose_nothing(
     assert metrics(folder).items() <= logged.summary.items()
     assert [row["epoch"] for row in logged.history if "epoch" in row] == [1, 2]
     assert list(logged.files.rglob("*.jpg"))
+
+
+def test_a_fold_without_a_metrics_objects_is_left_out(tmp_path):
+    runs = {(0, fold): Run(tmp_path / str(fold), "", "", {}, "finished") for fold in range(3)}
+    variant = Variant({}, runs)
+    variant.metrics_by_run = {run.folder: {} for run in runs.values()}
+    variant.evaluations = [{}, {}, {}]
+    variant.add_metric("val/ap/rare", [(0.2, [0.2]), (math.nan, [math.nan]), (0.4, [0.4])])
+    assert variant.scores("val/ap/rare") == {0: pytest.approx(0.3)}
+    assert [each["resampled"] for each in variant.evaluations] == [[0.2], [], [0.4]]
 
 
 def test_a_baseline_gives_differences_and_check_marks(tmp_path):

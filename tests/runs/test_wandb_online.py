@@ -61,7 +61,7 @@ def test_each_variant_is_one_run_that_a_resume_continues(ssd, server):
     for wanted in ("Parallel Coordinates Plot", "Scatter Plot", "config:swept.value.anchors_k", "train/loss"):
         assert wanted in view["spec"]
     config = json.loads(next(iter(server.runs.values()))["config"])
-    assert (config["variant"]["value"], config["swept"]["value"]) == ("k=1", {"anchors_k": 1})
+    assert (config["variant"]["value"][:5], config["swept"]["value"]["anchors_k"]) == ("k=1 #", 1)
 
 
 @pytest.mark.parametrize(

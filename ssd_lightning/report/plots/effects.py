@@ -12,6 +12,7 @@ from ssd_lightning.report.effects import MOST_VALUES
 from ssd_lightning.report.plots.plotly_dicts import Plot, Trace, escaped, make_plot, tick_label
 from ssd_lightning.report.study import Study
 from ssd_lightning.report.variant import BEST, TIED, WORSE, Variant
+from ssd_lightning.runs.redaction import redacted
 
 _VERDICT_COLOURS = {BEST: "#1a7f37", TIED: "#1f6feb", WORSE: "#8c959f", "": "#1f6feb"}
 _MOST_HEAT_MAPS = 6
@@ -49,7 +50,8 @@ def effect_intervals(study: Study) -> dict[str, Plot]:
 def effect_plots(study: Study) -> dict[str, Plot]:
     """Returns the score against each key, and against pairs of keys."""
     # A mean over the variants that a race has kept would credit their values with the losers' absence.
-    if study.screened_out or _changes_one_key_at_a_time(study):
+    # In an ablation, a mean over the other keys would mix unlike variants.
+    if study.screened_out or study.is_ablation:
         return {}
     return dict(_key_effects(study)) | dict(_heat_maps(study))
 
@@ -65,11 +67,6 @@ def score_points(variants: Sequence[Variant], x: Sequence[Any]) -> Trace:
         "hovertext": [escaped(f"#{variant.number} {variant.name}") for variant in variants],
         "hoverinfo": "text+y",
     }
-
-
-def _changes_one_key_at_a_time(study: Study) -> bool:
-    """Returns whether it is an ablation, in which a mean over the other keys would mix unlike variants."""
-    return bool(study.baseline) and len(study.keys) > 1 and len(study.effects) == len(study.scored) - 1
 
 
 def _key_effects(study: Study) -> Iterator[tuple[str, Plot]]:
@@ -142,6 +139,9 @@ def _mean_scores(study: Study, *keys: str) -> dict[tuple[Any, ...], float]:
 
 
 def _ticks(values: Sequence[Any]) -> dict[str, Any]:
-    """Returns the options of an axis that has a key's values at 0, 1, 2 and so on."""
-    labels = [escaped(tick_label(str(value)) or "not used") for value in values]
+    """Returns the options of an axis that has a key's values at 0, 1, 2 and so on.
+
+    Paths are redacted for W&B here, because a shortened one would no longer be recognised as a path.
+    """
+    labels = [escaped(tick_label(redacted(str(value))) or "not used") for value in values]
     return {"tickvals": list(range(len(values))), "ticktext": labels, "showgrid": False}

@@ -20,33 +20,61 @@ _LEGEND_WIDTH = 64  # characters
 
 
 def write_scores(study: Study, out: Path) -> None:
-    """Plots the score against the key with the most values, with a line for each combination of the other keys."""
+    """Plots the variants' scores, with their intervals and seeds."""
     if not study.scored:
         return
+    paths = [out / f"scores.{kind}" for kind in ("png", "svg", "pdf")]
+    with panels(paths, _title(study), size=(8, 4.2)) as [axes]:
+        if study.is_ablation and study.baseline:
+            _draw_ablation(axes, study, study.baseline)
+        else:
+            _draw_grid(axes, study)
+        axes.set_ylabel(f"{metric_label(study.monitor)} in percent")
+        axes.yaxis.set_major_formatter(PercentFormatter(1, symbol=""))
+        axes.grid(axis="y", color="0.92")
+
+
+def _draw_ablation(axes: Axes, study: Study, baseline: Variant) -> None:
+    """Draws the baseline, and then each variant above the values that it changes."""
+    variants = [baseline, *(each for each in study.variants if each.score is not None and each is not baseline)]
+    for position, variant in enumerate(variants):
+        _draw_line(axes, {position: variant}, study.monitor, "", "C0" if position else "0.3")
+    axes.axhline(baseline.metrics[study.monitor], color="0.6", linestyle=":")
+    changes = [
+        " ".join(f"{key}={value}" for key, value in variant.swept.items() if value not in ("", baseline.swept[key]))
+        for variant in variants[1:]
+    ]
+    _set_ticks(axes, ["Baseline", *changes])
+
+
+def _draw_grid(axes: Axes, study: Study) -> None:
+    """Draws the score against the key with the most values, with a line for each combination of the other keys."""
     varied_keys = [key for key in study.keys if len(study.values_of(key)) > 1]
     x_key = max(reversed(varied_keys), key=lambda key: len(study.values_of(key)), default="")
     x_values = study.values_of(x_key) if x_key else [""]
     other_keys = [key for key in varied_keys if key != x_key]
 
-    lines: dict[str, dict[int, Variant]] = defaultdict(dict)
+    lines: dict[tuple[str, ...], dict[int, Variant]] = defaultdict(dict)
     for variant in study.variants:
         if variant.score is not None:
-            name = " / ".join(str(variant.swept[key]) or "not used" for key in other_keys)
-            lines[name][x_values.index(variant.swept.get(x_key, ""))] = variant
+            values = tuple(str(variant.swept[key]) or "not used" for key in other_keys)
+            lines[values][x_values.index(variant.swept.get(x_key, ""))] = variant
+    # Where there are more lines than colours, a colour stands for the values of the first keys alone.
+    while len(names := list(dict.fromkeys(values[: len(other_keys)] for values in lines))) > _MOST_LEGEND_ENTRIES:
+        other_keys.pop()
 
-    paths = [out / f"scores.{kind}" for kind in ("png", "svg", "pdf")]
-    with panels(paths, _title(study), size=(8, 4.2)) as [axes]:
-        for number, (name, line) in enumerate(lines.items()):
-            shift = 0.36 * ((number + 0.5) / len(lines) - 0.5)  # keeps the lines' error bars apart
-            points = {position + shift: line[position] for position in sorted(line)}
-            _draw_line(axes, points, study.monitor, name, colour=f"C{number}")
-        _set_ticks(axes, x_values)
-        axes.set(xlabel=key_label(x_key), ylabel=f"{metric_label(study.monitor)} (%)", xlim=(-0.5, len(x_values) - 0.5))
-        axes.yaxis.set_major_formatter(PercentFormatter(1, symbol=""))
-        axes.grid(axis="y", color="0.92")
-        if 1 < len(lines) <= _MOST_LEGEND_ENTRIES:
-            title = " /\n".join(map(key_label, other_keys))
-            axes.legend(title=title, alignment="left", frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    for number, (values, line) in enumerate(lines.items()):
+        shift = 0.36 * ((number + 0.5) / len(lines) - 0.5)  # keeps the lines' error bars apart
+        points = {position + shift: line[position] for position in sorted(line)}
+        name = values[: len(other_keys)]
+        _draw_line(axes, points, study.monitor, " / ".join(name), colour=f"C{names.index(name)}")
+    _set_ticks(axes, x_values)
+    axes.set_xlabel(key_label(x_key))
+    if len(names) > 1:
+        entries = {line.get_label(): line for line in axes.get_legend_handles_labels()[0]}
+        title = " /\n".join(map(key_label, other_keys))
+        place: Any = {"alignment": "left", "loc": "upper left", "bbox_to_anchor": (1, 1)}
+        axes.legend(handles=entries.values(), title=title, frameon=False, **place)
 
 
 def _title(study: Study) -> str:
@@ -73,3 +101,4 @@ def _set_ticks(axes: Axes, values: Sequence[Any]) -> None:
     labels = [tick_label("/".join(str(value).split("/")[-2:])) for value in values]
     crowded = sum(len(label) + 2 for label in labels) > 80
     axes.set_xticks(range(len(labels)), labels, rotation=20 if crowded else 0, ha="right" if crowded else "center")
+    axes.set_xlim(-0.5, len(labels) - 0.5)
