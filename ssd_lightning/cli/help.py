@@ -48,7 +48,7 @@ usage: ssd train [-m] [KEY=VALUE ...]
   matcher=             ssd, atss, task_aligned
   loss=                multibox, bce, focal, quality_focal
   head=                fused, plain, depthwise, tutorial
-  augment=             maps, ssd, tutorial, none          nms=  greedy, soft, agnostic
+  augment=             maps, zoom, ssd, tutorial, none    nms=  greedy, soft, agnostic
   checkpoint=RUN       Fine-tune this detector, on other classes or anchors if need be
   Common keys          anchors.grids anchors.k anchors.zoom matcher.threshold nms.iou
                        backbone.name backbone.frozen data.size data.batch_size
@@ -128,9 +128,9 @@ usage: ssd promote SWEEP [top=N] [KEY=VALUE ...]
   ssd promote outputs/first top=3
   ssd promote outputs/first top=2 trainer.max_epochs=20 optimizer.lr=0.0002
 
-Trains the best N variants (3 by default) on from their weights, with the backbone unfrozen
-and the paper's augmentation. Its report gives their order before and after. It takes the
-keys of ssd train.
+Trains the best N variants (3 by default) on from their weights, with the backbone unfrozen,
+for as long again as the sweep did. Its report gives their order before and after.
+It takes the keys of ssd train.
 """,
     "predict": """\
 usage: ssd predict source=PATH [KEY=VALUE ...]

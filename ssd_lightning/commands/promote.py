@@ -9,12 +9,11 @@ from ssd_lightning.commands.train import Train
 from ssd_lightning.config import Config, merged, without
 from ssd_lightning.errors import UserError
 from ssd_lightning.sweep.jobs import Job
+from ssd_lightning.training import builders
 
-# Gentle, because the head is trained already; on images, because the backbone is.
-_DEFAULTS = (
-    *("backbone.frozen=false", "optimizer.lr=0.0003", "optimizer.backbone_rate=0.01"),
-    *("augment=ssd", "augment.geometry.zoom_out.limit=1.5", "trainer.max_epochs=5", "data.fraction=1.0"),
-)
+# These were tuned on validation images, in experiments/studies/shortcuts.
+_DEFAULTS = ("backbone.frozen=false", "optimizer.lr=0.001", "augment=zoom", "data.fraction=1.0")
+_TRANSFORMER_RATE, _CONVOLUTIONAL_RATE = 0.01, 0.2  # of a backbone, as multiples of the head's
 _INHERITED = (
     *("seed", "checkpoint", "data", "data.root", "data.train", "data.val"),
     *("data.holdout", "data.seed", "data.group_by", "data.folds", "data.fold"),
@@ -38,21 +37,29 @@ class Promote(Train):
         if inherited := set(values) & set(_INHERITED):
             raise UserError(f"{min(inherited)} comes from the sweep that is promoted: change it in that sweep.")
         finalists = Finalists(folders[0], values.get("top", 3), distinct_weights=True)
-        defaults = list(_DEFAULTS)
-        if values.get("backbone.frozen", "").lower() == "true":
-            defaults = [text for text in defaults if "backbone" not in text]
-        if "augment" in values:
-            defaults = [text for text in defaults if not text.startswith("augment")]
-        return cls(finalists), [*defaults, *take_options(typed, "top")[1], finalists.override]
+        return cls(finalists), [*_DEFAULTS, *take_options(typed, "top")[1], finalists.override]
 
     def complete(self, config: Config, typed: Collection[str]) -> Config:
         parent = self.finalists.parent(config).config
         config = super().complete(config, typed)
         kept = [key for key in ("logger", "monitor") if not any(name.split(".")[0] == key for name in typed)]
         config = merged(without(config, *kept), {key: parent[key] for key in kept})
+        if not {"trainer.max_epochs", "trainer.max_steps"} & set(typed):
+            length = {key: parent["trainer"].get(key, -1) for key in ("max_epochs", "max_steps")}
+            config = merged(config, {"trainer": length})
+        if "optimizer.backbone_rate" not in typed:
+            rate = self._cached(lambda: _backbone_rate(config), "rate", config["backbone"])
+            config = merged(config, {"optimizer": {"backbone_rate": rate}})
         return self.finalists.with_data_paths(config, typed)
 
     def check_files(self, job: Job) -> str:
         self.finalists.name(job)
         job.before = self.finalists.parent(job.config).metrics.get(job.config["monitor"])
         return super().check_files(job)
+
+
+def _backbone_rate(config: Config) -> float:
+    """Returns the rate for a backbone. The one that suits convolutions would wipe out a transformer's pretraining."""
+    backbone, _ = builders.build_backbone(config)
+    has_attention = any("Attention" in type(layer).__name__ for layer in backbone.modules())
+    return _TRANSFORMER_RATE if has_attention else _CONVOLUTIONAL_RATE
