@@ -17,6 +17,9 @@ merge: null # such as {vehicle: [car, bus]}
 case_sensitive: false
 download: false
 size: 280
+keep_aspect: false # true makes size the longer side of an input that has the images' shape
+tile: null # a tile's side in the image's pixels, for small objects in large images
+tile_overlap: 0.2
 batch_size: 16
 workers: null
 cache_gb: 40.0 # the cap on the cache of frozen backbones' maps; 0 turns it off

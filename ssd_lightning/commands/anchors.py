@@ -13,11 +13,14 @@ from rich.console import RenderableType
 from ssd_lightning.analysis.coverage import evaluate_anchors
 from ssd_lightning.analysis.fit import fit
 from ssd_lightning.analysis.labels import training_objects
-from ssd_lightning.commands.labels import labels_only
-from ssd_lightning.config import Config, build
+from ssd_lightning.commands.labels import LOADER_KEYS, labels_only, resolve_input_size
+from ssd_lightning.config import Config, build, without
 from ssd_lightning.data import Catalog
+from ssd_lightning.data.records import Records
+from ssd_lightning.data.tiling import Tiles, tiling_of
 from ssd_lightning.errors import UserError, listing
 from ssd_lightning.files import write_text
+from ssd_lightning.inference.checkpoint import anchors_of
 from ssd_lightning.model import Anchors, DefaultBoxes
 from ssd_lightning.report.terminal import plain_table
 from ssd_lightning.runs.folder import Group, Metrics, Run, read_csv, write_csv
@@ -40,6 +43,7 @@ _COLUMN_TITLES = {
 
 class _Labels(NamedTuple):
     catalog: Catalog
+    samples: Records  # the training images, or their tiles
     train: Targets
     val: Targets
 
@@ -59,6 +63,8 @@ class EvaluateAnchors(Command):
     def complete(self, config: Config, typed: Collection[str]) -> Config:
         options = _options(**{key: config[key] for key in ("fit", "budget", "augmented", "seed") if key in config})
         sections = {"anchors": config["anchors"], "matcher": config["matcher"]}
+        if _depends_on_input(config, typed):
+            sections["data"] = without(config["data"], *LOADER_KEYS)
         if options["augmented"]:
             sections["augment"] = config["augment"]
         elif unread := [key for key in typed if key.split(".")[0] in ("augment", "seed")]:
@@ -67,13 +73,16 @@ class EvaluateAnchors(Command):
         return labels_only(config) | sections | options | {"monitor": monitor}
 
     def check_settings(self, job: Job, machine: Machine) -> None:
-        DefaultBoxes(build(job.config["anchors"], "anchors"))
+        if "size" in job.config["data"]:
+            build(job.config["data"], "data")
+        DefaultBoxes(_anchors(job.config))
         for key in ("matcher", "augment"):
             build(job.config.get(key), key)
 
     def check_files(self, job: Job) -> str:
         config = job.config
         labels, matcher = self._labels(config), build(config["matcher"], "matcher")
+        resolve_input_size(config, labels.samples)
         first_object = labels.train.only(torch.tensor([0]))
         if self._cached(
             lambda: evaluate_anchors(Anchors(), first_object, 0.5, matcher).matches is None, config["matcher"]
@@ -85,7 +94,7 @@ class EvaluateAnchors(Command):
         [run] = group.runs
         config = run.config
         labels = self._labels(config)
-        anchor_sets = {"given": build(config["anchors"], "anchors")}
+        anchor_sets = {"given": _anchors(config)}
         if config["fit"]:
             anchor_sets["fitted"] = fit(anchor_sets["given"], labels.train.boxes, config["budget"])
             node = json.loads(json.dumps({"_target_": "ssd_lightning.model.Anchors"} | asdict(anchor_sets["fitted"])))
@@ -129,20 +138,34 @@ class EvaluateAnchors(Command):
         return lines
 
     def _labels(self, config: Config) -> _Labels:
-        settings = config["data"], config.get("augment"), config.get("seed", 0)
+        settings = without(config["data"], "size", "keep_aspect"), config.get("augment"), config.get("seed", 0)
         return self._cached(lambda: _read_labels(*settings), "labels", settings)
 
 
+def _depends_on_input(config: Config, typed: Collection[str]) -> bool:
+    """Returns whether the input's size or tiling matters. With grids on whole images, all boxes are fractions."""
+    typed_in_sweep = {"anchors.strides", "data.tile"}.intersection(typed)  # which may be null in this job alone
+    return bool(config["anchors"].get("strides") or config["data"].get("tile") or typed_in_sweep)
+
+
+def _anchors(config: Config) -> Anchors:
+    return anchors_of(config) if "size" in config["data"] else build(config["anchors"], "anchors")
+
+
 def _read_labels(data: Config, augment: Config | None, seed: int) -> _Labels:
-    catalog = build(data, "data", need_images=False)
-    train, val = (training_objects(catalog.split(split)) for split in ("train", "val"))
+    catalog = build(labels_only({"data": data})["data"], "data", need_images=False)
+    splits = [catalog.split(split) for split in ("train", "val")]
+    train, val = map(training_objects, splits)  # which refuses an image of unknown size
+    if tiling := tiling_of(data):
+        splits = [Tiles(records, tiling).records for records in splits]
+        train, val = map(training_objects, splits)
     if augment:
         from ssd_lightning.analysis.augmented import augmented_objects
 
-        train = augmented_objects(catalog.split("train"), list(catalog.categories), build(augment, "augment"), seed)
+        train = augmented_objects(splits[0], list(catalog.categories), build(augment, "augment"), seed)
     if not len(train.labels):
         raise UserError(f"The training split of {catalog.root} has no objects to match anchors with: label some.")
-    return _Labels(catalog, train, val)
+    return _Labels(catalog, splits[0], train, val)
 
 
 def _write_tables(anchor_sets: dict[str, Anchors], matcher: Matcher, labels: _Labels, folder: Path) -> Metrics:

@@ -38,4 +38,6 @@ def _export(
         stream.write(model)
     write_json(out / "metrics.json", {"onnx_megabytes": round(len(model) / 1e6, 2)})
     print(f"It gives torch's results in ONNX Runtime: {out / 'detector.onnx'} ({len(model) / 1e6:.1f} MB)")
+    if loaded.config["data"].get("tile"):
+        print("Its graph takes tiles. ssd predict, ssd eval and Detector cut each image and merge the detections.")
     return 0

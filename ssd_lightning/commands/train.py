@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Collection
 from contextlib import closing
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from pytorch_lightning.plugins.environments import ClusterEnvironment
 from rich.console import RenderableType
 
-from ssd_lightning.commands.labels import require_objects
+from ssd_lightning.analysis.advice import LARGE_SHARE, advise, too_small_share
+from ssd_lightning.commands.advice import training_command
+from ssd_lightning.commands.labels import INPUT_KEYS, require_objects, resolve_input_size
 from ssd_lightning.config import Config, build, copied, without
 from ssd_lightning.data import DetectionDataModule
-from ssd_lightning.data.records import Records
+from ssd_lightning.data.dataset import EvaluationSet
 from ssd_lightning.errors import UserError
-from ssd_lightning.inference.checkpoint import head_of
+from ssd_lightning.inference.checkpoint import anchors_of, head_of
 from ssd_lightning.inference.nms_caps import default_caps
 from ssd_lightning.model import DefaultBoxes
 from ssd_lightning.pretrained import locate
@@ -125,8 +127,8 @@ class _Splits(NamedTuple):
     fingerprint: str
     scoring: str
     holds_out: bool
-    train_images: int
-    val: Records
+    train: EvaluationSet
+    val: EvaluationSet
     classes: list[str]
     caps: dict[str, int]
 
@@ -145,7 +147,8 @@ class Train(DetectorCommand):
         require_same_holdout(checkpoint, typed)
         start = without(checkpoint.for_evaluation(), *(key for key in typed if "." not in key))
         if "data.root" in typed or "data" in typed:  # another data set has its own splits
-            start["data"] = config["data"] | {"size": checkpoint.config["data"]["size"]}
+            inputs = {key: value for key, value in checkpoint.for_evaluation()["data"].items() if key in INPUT_KEYS}
+            start["data"] = config["data"] | inputs
         result = config | start
         for key in typed:
             if "." in key:
@@ -156,12 +159,13 @@ class Train(DetectorCommand):
         config = job.config
         if type(config["seed"]) is not int or config["seed"] < 0:
             raise UserError(f"seed should be a whole number from 0, not {config['seed']!r}.")
-        DefaultBoxes(builders.build_recipe(config).anchors)
+        recipe = builders.build_recipe(config)
         for key in ("schedule", "nms", "logger"):
             build(config[key], key)
         self._resolve_trainer(config, machine)
         _resolve_joint(config)
         data = builders.build_data(config)
+        DefaultBoxes(recipe.anchors.for_input(config["data"]["size"]))
         check_length(config["trainer"])
         check_ranks(config, data.batch_size)
         if data.augment.maps and not data.augment.needs_pixels and not config["backbone"].get("frozen"):
@@ -172,33 +176,21 @@ class Train(DetectorCommand):
         if not self.in_process:  # the commands that only borrow a training's config log nothing
             for job in jobs:
                 self._cached(build(job.config["logger"], "logger").check, "logger", job.config["logger"])
+            self._note_small_objects([job.config for job in jobs])
 
     def check_files(self, job: Job) -> str:
         config = job.config
         start = builders.starting_checkpoint(config)
-
-        def read() -> _Splits:
-            data = builders.build_data(config)
-            dataset: Any = data.train_dataloader().dataset
-            dataset.__getitems__([(0, 0)])  # tries the augmentation on one image
-            catalog = data.catalog
-            require_objects(catalog)
-            fingerprint = self._fingerprint(catalog, "train", "val")
-            self._note_unknown_holdout(start, catalog)
-            train, val = catalog.split("train"), catalog.split("val")
-            caps = default_caps([train, val], start)
-            return _Splits(fingerprint, catalog.scoring, catalog.holds_out, len(train), val, data.classes, caps)
-
-        labels = without(config["data"], "size", "batch_size", "workers")
-        splits = self._cached(read, labels, config["augment"], config["checkpoint"])
+        splits = self._splits(config)
+        resolve_input_size(config, splits.train.samples)
         batch_size = build(config["data"], "data").batch_size
-        config["trainer"] = resolve_length(config["trainer"], splits.train_images)
-        config["trainer"] = fitted_to_splits(config, batch_size, len(splits.val), splits.train_images)
+        config["trainer"] = resolve_length(config["trainer"], len(splits.train))
+        config["trainer"] = fitted_to_splits(config, batch_size, len(splits.val), len(splits.train))
         self._raise_nms_caps(job, splits.caps, start)
         if not splits.holds_out and (idle := {"data.seed", "data.holdout"} & set(job.swept)):
             raise UserError(f"{min(idle)} has no effect beside a validation split: add data.val=null, or sweep seed.")
         self._check_network(config, splits.classes)
-        scored = splits.val[: scored_images(config, batch_size, len(splits.val))]
+        scored = splits.val.records_of_first(scored_images(config, batch_size, len(splits.val)))
         config["monitor"] = checked_monitor(config["monitor"], splits.scoring, scored)
         return splits.fingerprint
 
@@ -207,6 +199,41 @@ class Train(DetectorCommand):
         if run.metrics.get("epoch") == 0:
             lines.append("Every epoch scored below the starting checkpoint, so best.ckpt keeps its weights.")
         return lines + [f"Profile: {path}" for path in sorted(run.folder.glob("*-profile*.txt"))]
+
+    def _splits(self, config: Config) -> _Splits:
+        def read() -> _Splits:
+            start = builders.starting_checkpoint(config)
+            data = builders.build_data(config)
+            train = data.training_set()
+            train.__getitems__([(0, 0)])  # tries the augmentation on one image
+            catalog = data.catalog
+            require_objects(catalog)
+            fingerprint = self._fingerprint(catalog, "train", "val")
+            self._note_unknown_holdout(start, catalog)
+            val = data.dataset("val")
+            caps = default_caps([train.records, val.records], start)
+            return _Splits(fingerprint, catalog.scoring, catalog.holds_out, train, val, data.classes, caps)
+
+        labels = without(config["data"], "size", "keep_aspect", "batch_size", "workers")
+        return self._cached(read, labels, config["augment"], config["checkpoint"])
+
+    def _note_small_objects(self, configs: list[Config]) -> None:
+        """Names a better command if many objects are too small for every job. A sweep may well include poor ones."""
+
+        def too_small(config: Config) -> float:
+            train = self._splits(config).train
+            threshold = getattr(build(config["matcher"], "matcher"), "threshold", 0.5)
+            return too_small_share(train.records, anchors_of(config), train.tiling, threshold)
+
+        if not configs or any(too_small(config) <= LARGE_SHARE for config in configs):
+            return
+        best = min(configs, key=too_small)
+        advice = advise(self._splits(best).train.records)
+        if advice.too_small < too_small(best):
+            self.notes[
+                f"{too_small(best):.0%} of the training objects are too small for these anchors, and "
+                f"{advice.too_small:.0%} with: {training_command(best['data'], advice)}"
+            ] = None
 
     def _check_network(self, config: Config, classes: list[str]) -> None:
         """Builds the network, and notes the parts that a starting checkpoint has no weights for."""

@@ -17,9 +17,11 @@ from ssd_lightning.data.augment import Augment
 from ssd_lightning.data.cache.cached_features import CachedFeatures
 from ssd_lightning.data.cache.features import CacheListener, ConsoleListener, FeatureCache
 from ssd_lightning.data.catalog import Catalog, PositiveFraction, SplitNames
-from ssd_lightning.data.dataset import EpochSampler, EvaluationSet, TrainingSet
+from ssd_lightning.data.dataset import EpochSampler, EvaluationSet, TiledImages, TrainingSet
 from ssd_lightning.data.groups import check_group_by
+from ssd_lightning.data.resize import size_with_aspect
 from ssd_lightning.data.splitting import FoldCount, check_folds
+from ssd_lightning.data.tiling import DEFAULT_OVERLAP, Overlap, Tiling
 from ssd_lightning.errors import UserError, listing
 from ssd_lightning.settings import Count, NonNegative, RemembersArguments, Share, Size, Whole, checked, pair
 
@@ -50,6 +52,11 @@ class DetectionDataModule(pl.LightningDataModule, RemembersArguments):
             expression that finds the group's name in an image's file name.
         folds: Cross-validate: join the training and validation splits, and divide them into this many parts.
         fold: The part that validates, from 0. A sweep trains every fold unless it is given one.
+        keep_aspect: Whether one number in `size` is the longer side of an input that has the shape of the training
+            images, by their median aspect ratio.
+        tile: Cuts each image into tiles of this many of its own pixels, one number or height and width, and resizes
+            those to `size`. Batches then hold tiles, and their detections are merged for scoring.
+        tile_overlap: The least share of a tile's side that its neighbour shows too.
         augment: The augmentation of training images. Unset: none.
         shuffle_seed: Decides the order of the training images and their augmentation.
         classes: The class of each label, where a trained model has fixed them. Unset: the data set's classes.
@@ -87,6 +94,9 @@ class DetectionDataModule(pl.LightningDataModule, RemembersArguments):
         group_by: str | None = None,
         folds: FoldCount | None = None,
         fold: Whole | None = None,
+        keep_aspect: bool = False,
+        tile: Size | None = None,
+        tile_overlap: Overlap = DEFAULT_OVERLAP,
         *,
         augment: Augment | None = None,
         shuffle_seed: Whole = 0,
@@ -100,7 +110,9 @@ class DetectionDataModule(pl.LightningDataModule, RemembersArguments):
         check_folds(folds, fold, holdout)
         if max(pair(size)) > limits.INPUT_SIDE:
             raise UserError(f"is past the limit of {limits.INPUT_SIDE:,} pixels a side: lower it.", "size")
-        self.size = pair(size)
+        self._given_size = size
+        self.keep_aspect = keep_aspect
+        self.tiling = Tiling(tile, tile_overlap) if tile else None
         self.batch_size = batch_size
         self.workers = workers
         self.cache_gb = cache_gb
@@ -147,8 +159,21 @@ class DetectionDataModule(pl.LightningDataModule, RemembersArguments):
         """The class name of each label."""
         return list(self._classes or self.catalog.categories)
 
+    @property
+    def size(self) -> tuple[int, int]:
+        """The input's height and width."""
+        if not (self.keep_aspect and isinstance(self._given_size, int)):
+            return pair(self._given_size)
+        sizes = self.catalog.split("train").sizes
+        return size_with_aspect(self._given_size, sizes.clip(max=self.tiling.sides) if self.tiling else sizes)
+
+    def training_set(self) -> TrainingSet:
+        """Returns the training split with its augmentation."""
+        records = self.catalog.split("train")
+        return TrainingSet(records, self.classes, self.size, self.augment, self.shuffle_seed, self.tiling)
+
     def train_dataloader(self) -> DataLoader[Any]:
-        dataset = TrainingSet(self.catalog.split("train"), self.classes, self.size, self.augment, self.shuffle_seed)
+        dataset = self.training_set()
         trainer = self.trainer
         world_size, rank = (trainer.world_size, trainer.global_rank) if trainer else (1, 0)
         if self.batch_size % world_size:
@@ -168,14 +193,17 @@ class DetectionDataModule(pl.LightningDataModule, RemembersArguments):
         return self._evaluation_loader("test", "test")
 
     def predict_dataloader(self) -> DataLoader[Any]:
-        return self._loader(self.dataset("test"), None)
+        dataset = self.dataset("test")
+        if self.tiling:
+            dataset = TiledImages(dataset.records, self.classes, self.size, self.tiling)
+        return self._loader(dataset, None)
 
     def dataset(self, split: str) -> EvaluationSet:
         """Returns a split without augmentation."""
         records = self.catalog.split(split)
         if unknown := set(records.present_classes) - set(self.classes):
             raise UserError(f"The model lacks classes of data.root ({listing(sorted(unknown))}): train it on them.")
-        return EvaluationSet(records, self.classes, self.size)
+        return EvaluationSet(records, self.classes, self.size, self.tiling)
 
     def workers_for(self, device: str) -> int:
         """Returns the number of loader processes for each device of this type."""
@@ -238,9 +266,10 @@ class DetectionDataModule(pl.LightningDataModule, RemembersArguments):
         if self.workers is None and dataset.cached and dataset.cached.on_device:
             # The loader has only labels to load, and in training to augment, so few processes are needed.
             workers = min(workers, 4) if isinstance(dataset, TrainingSet) else 0
+        batch_size = max(1, self.batch_size // (self.trainer.world_size if self.trainer else 1))
         return _BatchLoader(
             dataset,
-            batch_size=max(1, self.batch_size // (self.trainer.world_size if self.trainer else 1)),
+            batch_size=1 if isinstance(dataset, TiledImages) else batch_size,
             sampler=sampler,
             num_workers=workers,
             collate_fn=_identity,

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any
@@ -18,38 +19,76 @@ from ssd_lightning.data.geometry import sample_view
 from ssd_lightning.data.images import read_image
 from ssd_lightning.data.records import Record, Records, pack
 from ssd_lightning.data.resize import resize
+from ssd_lightning.data.tiling import Tiles, Tiling, crop
 from ssd_lightning.structures import Batch, Targets
 
 
 class EvaluationSet(Dataset[Batch]):
     """Gives batches of images resized to the input size, with all their objects in the original images' pixels.
 
+    With a `tiling`, each tile takes the place of an image: it has an index of its own, and objects in its own pixels.
+
     Attributes:
+        records: The split's whole images.
+        tiles: Their tiles, if they are tiled.
+        samples: The records that the indices count: those of the tiles, or else `records`.
         cached: The backbone's cached feature maps. If it is set, batches hold those in place of images.
     """
 
-    def __init__(self, records: Records, classes: Sequence[str], size: tuple[int, int]) -> None:
+    def __init__(
+        self, records: Records, classes: Sequence[str], size: tuple[int, int], tiling: Tiling | None = None
+    ) -> None:
         self.records = records
+        self.tiling = tiling
+        self.tiles = Tiles(records, tiling) if tiling else None
+        self.samples = self.tiles.records if self.tiles else records
         self.size = size
         self.labels = {name: label for label, name in enumerate(classes)}
         self.cached: CachedFeatures | None = None
 
     def __len__(self) -> int:
-        return len(self.records)
+        return len(self.samples)
 
     def __getitems__(self, indices: Sequence[Any]) -> Batch:
-        targets = pack([self.records[index] for index in indices], indices, self.labels, torch.float32)
+        targets = pack([self.samples[index] for index in indices], indices, self.labels, torch.float32)
         if self.cached and (feature_maps := self.cached.read(indices)) is not None:
             return Batch(None, targets, feature_maps)
         return Batch(self.resized_images(indices), targets)
 
     def resized_images(self, indices: Sequence[int]) -> Tensor:
         """Returns the images [B, 3, height, width] at the input size, without augmentation."""
-        return _stack_images([resize(self.image(index), self.size) for index in indices])
+        return _stack_images([resize(image, self.size) for image in self._images(indices)])
 
     def image(self, index: int) -> np.ndarray:
-        """Returns an image [height, width, 3] at its original size."""
-        return read_image(Path(os.fsdecode(self.records.image_files[index])))
+        """Returns an image or a tile [height, width, 3] at its original size."""
+        return next(self._images([index]))
+
+    def records_of_first(self, count: int) -> Records:
+        """Returns the whole images that an evaluation of the first `count` samples scores."""
+        return self.records[: len(self.tiles.images_within(np.arange(count))) if self.tiles else count]
+
+    def content_hashes(self) -> list[int]:
+        """Returns a hash of each sample's pixels, by which its cached feature maps are found."""
+        return self.tiles.content_hashes() if self.tiles else self.records.content_hashes.tolist()
+
+    def _images(self, indices: Sequence[int]) -> Iterator[np.ndarray]:
+        """Yields the samples at their original sizes. A file is decoded once for its consecutive tiles."""
+        for file, consecutive in groupby(indices, key=lambda index: self.samples.image_files[index]):
+            image = read_image(Path(os.fsdecode(file)))
+            for index in consecutive:
+                yield crop(image, self.tiles.windows[index]) if self.tiles else image
+
+
+class TiledImages(EvaluationSet):
+    """Gives batches that hold all the tiles of their images. It is indexed by image."""
+
+    tiles: Tiles
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitems__(self, indices: Sequence[int]) -> Batch:
+        return super().__getitems__([tile for index in indices for tile in self.tiles.of_image(index)])
 
 
 class TrainingSet(EvaluationSet):
@@ -59,9 +98,15 @@ class TrainingSet(EvaluationSet):
     """
 
     def __init__(
-        self, records: Records, classes: Sequence[str], size: tuple[int, int], augment: Augment, seed: int
+        self,
+        records: Records,
+        classes: Sequence[str],
+        size: tuple[int, int],
+        augment: Augment,
+        seed: int,
+        tiling: Tiling | None = None,
     ) -> None:
-        super().__init__(records, classes, size)
+        super().__init__(records, classes, size, tiling)
         self.augment = augment
         self.pipeline = AugmentPipeline(augment, size)
         self.seed = seed
@@ -76,7 +121,7 @@ class TrainingSet(EvaluationSet):
         warps = []
         for epoch, index in samples:
             seed = (self.seed, epoch, index)
-            record = self.records[index]
+            record = self.samples[index]
             record = record.select_objects(~(record.difficult | record.crowd))
             if self.augment.needs_pixels:
                 image, boxes, kept = self.pipeline(self.image(index), record.boxes, seed)

@@ -11,6 +11,19 @@ def resize(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     return warp_image(image, np.diag([size[1] / image.shape[1], size[0] / image.shape[0], 1]), size)
 
 
+def median_aspect(sizes: np.ndarray) -> float:
+    """Returns the median width over height of images with these widths and heights, [N, 2]."""
+    known = sizes[sizes[:, 1] > 0]
+    return float(np.median(known[:, 0] / known[:, 1])) if len(known) else 1.0
+
+
+def size_with_aspect(longer_side: int, sizes: np.ndarray, multiple: int = 1) -> tuple[int, int]:
+    """Returns a height and width in the `median_aspect` of `sizes`, with the shorter side rounded to a `multiple`."""
+    aspect = median_aspect(sizes)
+    shorter_side = min(longer_side, max(1, round(longer_side * min(aspect, 1 / aspect) / multiple)) * multiple)
+    return (shorter_side, longer_side) if aspect > 1 else (longer_side, shorter_side)
+
+
 def warp_image(image: np.ndarray, matrix: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """Returns an image of (height, width), given the affine `matrix` [3, 3] from the input's pixels to the output's."""
     linear = matrix[:2, :2]

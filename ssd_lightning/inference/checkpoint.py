@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ssd_lightning.config import Config, build, targets, without
 from ssd_lightning.errors import UserError
 from ssd_lightning.files import replacing
-from ssd_lightning.model import Backbone, MultiScaleHead
+from ssd_lightning.model import Anchors, Backbone, MultiScaleHead
 
 FORMAT = 2
 _READABLE = (1, FORMAT)  # format 1 has no `trained_on` or `default_caps`
@@ -44,7 +44,8 @@ class ModelMetadata:
 
     def for_evaluation(self) -> Config:
         """Returns the config without what only training reads, and with nothing to download."""
-        return without({key: self.config[key] for key in (*_FOR_EVALUATION, "seed")}, "data.download", "data.archives")
+        config = {key: self.config[key] for key in (*_FOR_EVALUATION, "seed")}
+        return without(config, "data.download", "data.archives", "data.keep_aspect")
 
     def validate(self, file: Path, version: object, trust: bool) -> None:
         """Raises a `UserError` if the file is unreadable, or is not trusted and names a foreign class or model."""
@@ -117,9 +118,15 @@ class Checkpoint(ModelMetadata):
             ) from None
 
 
+def anchors_of(config: Config) -> Anchors:
+    """Returns the anchors that a config describes, with the grids that they have at its input size."""
+    return build(config["anchors"], "anchors").for_input(config["data"]["size"])
+
+
 def head_of(config: Config, backbone: Backbone, classes: int) -> MultiScaleHead:
     """Returns the untrained head that a config describes."""
-    anchors, design, coder, loss = (build(config[key], key) for key in ("anchors", "head", "coder", "loss"))
+    anchors = anchors_of(config)
+    design, coder, loss = (build(config[key], key) for key in ("head", "coder", "loss"))
     return MultiScaleHead(backbone.map_shapes, classes, anchors, design, coder, loss.background, loss.bias)
 
 

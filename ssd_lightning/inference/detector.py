@@ -13,16 +13,18 @@ import torch
 from ssd_lightning.config import build
 from ssd_lightning.data.images import ImageInput, as_pixels
 from ssd_lightning.data.resize import resize
+from ssd_lightning.data.tiling import Tiling, crop, tiling_of
 from ssd_lightning.errors import UserError
 from ssd_lightning.gpus import check_gpus
 from ssd_lightning.hardware import best_accelerator, best_precision
 from ssd_lightning.inference.checkpoint import Checkpoint
 from ssd_lightning.inference.exported import Exported, is_exportable, open_detector
+from ssd_lightning.inference.merging import merge_tiles
 from ssd_lightning.inference.nms_caps import nms_config
 from ssd_lightning.model import NMS
 from ssd_lightning.pretrained import SHIPPED, locate
 from ssd_lightning.settings import pair
-from ssd_lightning.structures import Detections
+from ssd_lightning.structures import Detections, joined
 
 Runtime = Callable[[np.ndarray], Detections]
 
@@ -40,6 +42,7 @@ class Detector:
 
     Attributes:
         categories: The user's id for each class name, in the order of the labels.
+        tiling: How it cuts each image into tiles, if it was trained on tiles.
     """
 
     def __init__(
@@ -54,6 +57,7 @@ class Detector:
         opened = open_detector(locate(checkpoint), trust)
         self.categories = opened.categories
         self.size = pair(opened.config["data"]["size"])
+        self.tiling = tiling_of(opened.config["data"])
         self.nms: NMS = build(nms_config(opened, nms) | {"score": opened.score} | nms_options, "nms")
         torch_device = _device(device or ("cpu" if isinstance(opened, Exported) else best_accelerator()))
         if isinstance(opened, Exported) and torch_device.type != "cpu":
@@ -82,11 +86,24 @@ class Detector:
             yield from self._detect_batch(batch)
 
     def _detect_batch(self, images: Sequence[np.ndarray]) -> list[Detections]:
+        if self.tiling:
+            per_image = [self._detect_in_tiles(image, self.tiling) for image in images]
+        else:
+            found = self._run(images)
+            per_image = [found[found.image == index] for index in range(len(images))]
+        return [replace(each, image=torch.zeros_like(each.image), classes=tuple(self.categories)) for each in per_image]
+
+    def _detect_in_tiles(self, image: np.ndarray, tiling: Tiling) -> Detections:
+        windows = tiling.windows(*image.shape[1::-1])
+        tiles = [crop(image, window) for window in windows]
+        batches = [tiles[start : start + self.batch_size] for start in range(0, len(tiles), self.batch_size)]
+        found = joined([self._run(batch) for batch in batches], [len(batch) for batch in batches])
+        return merge_tiles(found, windows, tiling, self.nms)
+
+    def _run(self, images: Sequence[np.ndarray]) -> Detections:
+        """Returns the detections of one batch, in the pixels of its images."""
         found = self.runtime(np.stack([resize(image, self.size) for image in images]))
-        sizes = torch.tensor([image.shape[1::-1] for image in images])
-        found = replace(found.scaled(sizes), classes=tuple(self.categories))
-        per_image = [found[found.image == index] for index in range(len(images))]
-        return [replace(detections, image=torch.zeros_like(detections.image)) for detections in per_image]
+        return found.scaled(torch.tensor([image.shape[1::-1] for image in images]))
 
 
 def _device(name: str) -> torch.device:

@@ -15,9 +15,9 @@ from ssd_lightning.files import cache_folder, read_json, write_json
 from ssd_lightning.inference.checkpoint import FORMAT, ModelMetadata
 
 METADATA = "ssd_lightning"
-# The input size, and the keys that select the same classes and validation images in another copy of the data.
+# The input's size and tiling, and the keys that select the same classes and validation images in a copy of the data.
 _PUBLIC_DATA_KEYS = (
-    *("_target_", "size", "train", "val", "test", "holdout", "seed"),
+    *("_target_", "size", "tile", "tile_overlap", "train", "val", "test", "holdout", "seed"),
     *("keep", "drop", "merge", "case_sensitive"),
 )
 

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
@@ -30,6 +31,8 @@ class Anchors:
         ratios: In place of those that `k` gives, each box's width over height: one list, or one for each grid.
         steps: Each grid's distance between centres, where its cells do not tile the image exactly.
         border: What becomes of boxes that cross the image's edge.
+        strides: In place of `grids`, the side of each grid's cells in input pixels, so that the grids follow the
+            input size. `for_input` turns them into grids.
     """
 
     grids: Annotated[Sequence[Size], Field(min_length=1)] = (20, 10, 5)
@@ -39,10 +42,15 @@ class Anchors:
     ratios: Sequence[Positive] | Sequence[Sequence[Positive]] | None = None
     steps: Sequence[Positive] | None = None
     border: Literal["keep", "clip", "ignore"] = "keep"
+    strides: Annotated[Sequence[Count], Field(min_length=1)] | None = None
 
     def __post_init__(self) -> None:
-        count = len(self.grids)
-        if any(math.prod(fine) < math.prod(coarse) for fine, coarse in pairwise(self.cells)):
+        count = self._levels
+        if self.strides and list(self.strides) != sorted(self.strides):
+            raise UserError(f"should list the smallest stride first, not {list(self.strides)}.", "strides")
+        if self.strides and self.steps:
+            raise UserError("holds for one input size, and strides follow any: set one of them to null.", "steps")
+        if not self.strides and any(math.prod(fine) < math.prod(coarse) for fine, coarse in pairwise(self.cells)):
             raise UserError(f"should list the finest grid first, not {list(self.grids)}.", "grids")
         lists = {"k": self.ks, "scales": self.scales, "ratios": self._ratios, "steps": self.steps}
         for key, values in lists.items():
@@ -53,20 +61,33 @@ class Anchors:
             for entry, k in zip(lists[key] or (), self.ks, strict=False):
                 if isinstance(entry, Sequence) and len(entry) != k:
                     raise UserError(f"lists {len(entry)} boxes for a grid whose k is {k}: make them agree.", key)
-        if (total := sum(self.counts)) > limits.DEFAULT_BOXES:
+        if not self.strides and (total := sum(self.counts)) > limits.DEFAULT_BOXES:
             raise UserError(
                 f"and k give {total:,} default boxes: use fewer, within the limit of {limits.DEFAULT_BOXES:,}.", "grids"
             )
 
+    def for_input(self, size: int | Sequence[int]) -> Self:
+        """Returns the spec with the grids that its `strides` give on an input of this height and width."""
+        if not self.strides:
+            return self
+        height, width = pair(size)
+        grids = [(math.ceil(height / stride), math.ceil(width / stride)) for stride in self.strides]
+        try:
+            return replace(self, grids=grids, strides=None)
+        except UserError as error:
+            raise UserError(f"anchors.strides are too fine for an input of {height}x{width}: {error}") from None
+
     @property
     def cells(self) -> list[tuple[int, int]]:
         """The rows and columns of each grid."""
+        if self.strides:
+            raise UserError("Anchors with strides have no grids yet: call for_input(size) on them.")
         return [pair(grid) for grid in self.grids]
 
     @property
     def ks(self) -> list[int]:
         """The number of default boxes per cell in each grid."""
-        return [self.k] * len(self.grids) if isinstance(self.k, int) else list(self.k)
+        return [self.k] * self._levels if isinstance(self.k, int) else list(self.k)
 
     @property
     def counts(self) -> list[int]:
@@ -122,11 +143,15 @@ class Anchors:
         return size * torch.stack([stretch, 1 / stretch], dim=1)
 
     @property
+    def _levels(self) -> int:
+        return len(self.strides or self.grids)
+
+    @property
     def _ratios(self) -> list[Sequence[float]] | None:
         if self.ratios is None:
             return None
         nested = [entry for entry in self.ratios if isinstance(entry, Sequence)]
-        return nested or [[entry for entry in self.ratios if isinstance(entry, float)]] * len(self.grids)
+        return nested or [[entry for entry in self.ratios if isinstance(entry, float)]] * self._levels
 
 
 class DefaultBoxes(nn.Module):

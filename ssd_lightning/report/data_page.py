@@ -21,8 +21,8 @@ _THUMBNAIL_SIDE = 400  # pixels
 _MOST_FILES = 200  # listed for each kind of problem
 
 
-def render_data_page(catalog: Catalog, notes: Sequence[str]) -> str:
-    """Returns the HTML of the page, which starts with the `notes`."""
+def render_data_page(catalog: Catalog, notes: Sequence[str], advice: str, command: str) -> str:
+    """Returns the HTML of the page. It starts with the `notes`, and with the `advice` to train by this `command`."""
     splits = catalog.used()
     whole = catalog.whole
     colours = {label: "rgb({} {} {})".format(*colour(label)) for label in range(len(whole.classes))}
@@ -30,6 +30,8 @@ def render_data_page(catalog: Catalog, notes: Sequence[str]) -> str:
         "data.html",
         title=catalog.root.name,
         notes=notes,
+        advice=advice,
+        command=command,
         whole=whole,
         splits={name: _counts(records) for name, records in splits.items()},
         classes=_boxes_by_class(splits, whole.classes),

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ssd_lightning.config import Config, build, without
 from ssd_lightning.data import DetectionDataModule
 from ssd_lightning.errors import listing
-from ssd_lightning.inference.checkpoint import Checkpoint
+from ssd_lightning.inference.checkpoint import Checkpoint, anchors_of
 from ssd_lightning.model import Anchors, Backbone, MultiScaleHead
 from ssd_lightning.settings import pair
 
@@ -31,7 +31,14 @@ def _architecture(config: Config) -> list[object]:
     backbone = without(config["backbone"], "frozen")
     head = without(config["head"], "dropout", "input_dropout")
     background = build(config["loss"], "loss").background
-    return [backbone, head, config["anchors"], config["coder"], background, pair(config["data"]["size"])]
+    return [
+        backbone,
+        head,
+        anchors_of(config).boxes().tolist(),
+        config["coder"],
+        background,
+        pair(config["data"]["size"]),
+    ]
 
 
 def backbone_from(checkpoint: Checkpoint, config: Config) -> tuple[Backbone, list[str]]:
@@ -67,7 +74,7 @@ def load_head(checkpoint: Checkpoint, config: Config, head: MultiScaleHead, clas
     # The logits of a softmax and those of sigmoids mean different things.
     shared_columns = [name for name in new_columns if name in old_columns] if old_background == head.background else []
 
-    old_anchors, new_anchors = build(checkpoint.config["anchors"], "anchors"), head.anchors.spec
+    old_anchors, new_anchors = anchors_of(checkpoint.config), head.anchors.spec
     missed_grids: dict[str, list[str]] = {output: [] for output in head.widths}
     for level, (rows, columns) in enumerate(new_anchors.cells):
         old_level = _level_with_same_boxes(old_anchors, new_anchors, level)

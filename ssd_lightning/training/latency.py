@@ -89,7 +89,7 @@ def _synchronize(device: torch.device) -> None:
 
 
 class LatencyTimer:
-    """Times detectors on a data set's first image.
+    """Times detectors on a data set's first image. On tiles, the time is that of an average image's tiles, one by one.
 
     Members that read the same stages of one backbone share its time, so that noise does not blur their differences.
     """
@@ -100,6 +100,7 @@ class LatencyTimer:
         image = torch.from_numpy(resize(dataset.image(0), dataset.size))[None].permute(0, 3, 1, 2)
         memory_format = best_memory_format(self._device.type, str(trainer.precision))
         self._image = image.to(self._device).contiguous(memory_format=memory_format)
+        self._inputs_per_image = len(dataset) / len(dataset.records)
         self._backbone_seconds: dict[tuple[Backbone, int], float] = {}
 
     def milliseconds(self, backbone: Backbone, member: Member, nms: NMS) -> tuple[float, float]:
@@ -110,7 +111,8 @@ class LatencyTimer:
         with torch.no_grad(), self._context():
             feature_maps = backbone(self._image, taps)
         head_seconds = self._fastest(lambda: nms.detect(member.head(feature_maps)))
-        return round(1000 * self._backbone_seconds[stages], 2), round(1000 * head_seconds, 2)
+        scale = 1000 * self._inputs_per_image
+        return round(scale * self._backbone_seconds[stages], 2), round(scale * head_seconds, 2)
 
     def _fastest(self, work: Callable[[], object]) -> float:
         """Returns the shortest time, in seconds, of a few calls."""

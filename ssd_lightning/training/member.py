@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ssd_lightning.data.tiling import Tiles
 from ssd_lightning.errors import UserError
-from ssd_lightning.evaluation import Scorer
 from ssd_lightning.evaluation.metric import MeanLoss
 from ssd_lightning.model import (
     NMS,
@@ -31,6 +31,7 @@ from ssd_lightning.training.losses import Loss, LossTerms, MultiBoxLoss
 from ssd_lightning.training.match import Match, Matcher
 from ssd_lightning.training.matchers import SSDMatcher
 from ssd_lightning.training.optimizers import AdamW, Optimizer
+from ssd_lightning.training.tiled_scorer import scorer_for
 from ssd_lightning.training.totals import EpochTotals, StepTotals
 
 
@@ -205,8 +206,11 @@ class Member(nn.Module):
     def add_to_evaluation(self, batch: BatchResult) -> None:
         self._batches.append(batch)
 
-    def finish_evaluation(self, targets: Targets) -> None:
-        """Scores the batches that were added. `targets` has all their objects, in pixels."""
+    def finish_evaluation(self, targets: Targets, tiles: Tiles | None = None) -> None:
+        """Scores the batches that were added. `targets` has all their objects, in pixels.
+
+        If the batches held `tiles`, the loss is that of the tiles, and all else is of the whole images.
+        """
         batches = self._batches
         self._batches = []
         image_counts = [len(batch.losses) for batch in batches]
@@ -214,8 +218,9 @@ class Member(nn.Module):
         mean_loss.update(targets.ids, *torch.cat([batch.losses for batch in batches]).unbind(1))
         loss = float(mean_loss.compute())
         self.figures = []
-        for detections in zip(*(batch.detections for batch in batches), strict=True):
-            scorer = Scorer(self.classes, self.scoring)
+        for index, nms in enumerate(self.nms_configs):
+            detections = [batch.detections[index] for batch in batches]
+            scorer = scorer_for(self.classes, self.scoring, tiles, nms)
             scorer.update(joined(detections, image_counts).without_padding().scaled(targets.sizes), targets)
             self.figures.append({name: float(value) for name, value in scorer.compute().items()} | {"loss": loss})
             self.scored.append(scorer.scored)

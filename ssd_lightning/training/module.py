@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
@@ -20,7 +19,7 @@ from ssd_lightning.hardware import best_memory_format
 from ssd_lightning.inference.checkpoint import Checkpoint, ModelMetadata
 from ssd_lightning.model import NMS, Backbone, Predictions
 from ssd_lightning.randomness import seeded
-from ssd_lightning.structures import Batch, Detections, FeatureMaps, Targets, joined
+from ssd_lightning.structures import Batch, Detections, FeatureMaps, Targets
 from ssd_lightning.training.batchnorm import restore_fused_activations, tolerating_single_values
 from ssd_lightning.training.callbacks.early_stopping import early_stopping_by_member
 from ssd_lightning.training.clipping import clip_by_norm
@@ -31,9 +30,8 @@ from ssd_lightning.training.joint import JointSteps
 from ssd_lightning.training.member import Member, Recipe
 from ssd_lightning.training.saving import metadata_of
 from ssd_lightning.training.schedules import Cosine, Schedule
+from ssd_lightning.training.scoring import finish_evaluations, in_image_pixels
 from ssd_lightning.training.steps import BackboneFeatures, EagerSteps, Network, StepSeed
-
-_SCORING_THREADS = 8
 
 
 class SSDModule(pl.LightningModule):
@@ -82,8 +80,9 @@ class SSDModule(pl.LightningModule):
         self.cuda_graphs = cuda_graphs
         self.members: list[Member] = []
         for recipe in recipes:
+            sized = replace(recipe, anchors=recipe.anchors.for_input(backbone.size))
             with seeded(seed):
-                member = Member(recipe, backbone.map_shapes, classes, scoring)
+                member = Member(sized, backbone.map_shapes, classes, scoring)
             member.use_nms([nms])
             self.members.append(member)
         self.group = nn.ModuleList(self.members)
@@ -321,15 +320,9 @@ class SSDModule(pl.LightningModule):
     def on_validation_epoch_end(self) -> None:
         self._apply_averages(False)  # before `on_validation_end`, where `ModelCheckpoint` may save the training state
         self._agree_on_stops()
-        targets = joined(self._targets, [len(batch) for batch in self._targets])
-        self._targets = []
         members = self.last_scored = self._members_to_score()
-        if self.device.type == "cpu" or self.trainer.world_size > 1:  # ranks must gather their results in one order
-            for member in members:
-                member.finish_evaluation(targets)
-        else:  # the cores are idle, and scoring a group one by one would take longer than its epoch
-            with ThreadPoolExecutor(_SCORING_THREADS) as threads:
-                list(threads.map(lambda member: member.finish_evaluation(targets), members))
+        finish_evaluations(members, self._targets, self.trainer)
+        self._targets = []
         for member in members:
             self._log_metrics(member, "test" if self.trainer.testing else "val", member.figures[0])
         self._agree_on_stops()
@@ -345,7 +338,7 @@ class SSDModule(pl.LightningModule):
         """Returns each member's detections, in the pixels of the original images."""
         batch = self.steps.with_shared_features(batch)
         return [
-            member.nms_configs[0].detect(member.head(network.feature_maps(batch))).scaled(batch.targets.sizes)
+            in_image_pixels(member.head(network.feature_maps(batch)), member.nms_configs[0], batch, self.trainer)
             for member, network in zip(self.members, self.steps.networks, strict=True)
         ]
 

@@ -104,9 +104,11 @@ class FeatureCache:
     def load(self, split: str, dataset: EvaluationSet) -> CachedFeatures | None:
         """Returns the split's feature maps, computing the missing ones, or None if they cannot be stored."""
         size = len(dataset) * self._bytes_per_image
+        hashes = dataset.content_hashes()
+        name = f"{split} tiles" if dataset.tiles else f"{split} images"
         try:
-            if size <= self.max_bytes and self._fill(split, dataset):
-                return CachedFeatures(self._shards, dataset.records.content_hashes.tolist())
+            if size <= self.max_bytes and self._fill(name, dataset, hashes):
+                return CachedFeatures(self._shards, hashes)
             if size + sum(self.files_in_use.values()) > self.max_bytes:
                 reason = f"exceed data.cache_gb={self.max_bytes / 1e9:g}"
             else:
@@ -114,14 +116,14 @@ class FeatureCache:
         except OSError as error:
             reason = f"cannot be written to {feature_folder()} ({error.strerror})"
         self.listener.note(
-            f"The feature maps of the {len(dataset):,} {split} images ({format_size(size)}) {reason}, "
+            f"The feature maps of the {len(dataset):,} {name} ({format_size(size)}) {reason}, "
             "so they are computed from the images each time."
         )
         return None
 
-    def _fill(self, split: str, dataset: EvaluationSet) -> bool:
+    def _fill(self, name: str, dataset: EvaluationSet, hashes: list[int]) -> bool:
         """Computes the missing feature maps. Returns False if there is no room for them."""
-        index_by_hash = {image_hash: index for index, image_hash in enumerate(dataset.records.content_hashes.tolist())}
+        index_by_hash = {image_hash: index for index, image_hash in enumerate(hashes)}
         for shards in self._shards.values():
             shards.path.mkdir(parents=True, exist_ok=True)
             dtype = str(shards.dtype).removeprefix("torch.")
@@ -133,8 +135,7 @@ class FeatureCache:
             if not make_room(self.max_bytes, self._touch_files(), size):
                 return False
             self.listener.note(
-                f"Caching the feature maps of {num_missing:,} {split} images: "
-                f"{format_size(size)} in {feature_folder()}."
+                f"Caching the feature maps of {num_missing:,} {name}: {format_size(size)} in {feature_folder()}."
             )
             self._compute(dataset, index_by_hash, iter(self.listener.count(range(num_missing))))
             make_room(self.max_bytes, self._touch_files())  # other processes may have been filling the cache too
@@ -162,7 +163,9 @@ class FeatureCache:
         All of them cut the split into the same chunks. Each first takes the chunks that nobody has locked, and then
         waits for the rest.
         """
-        hashes = sorted(index_by_hash)
+        # In the order of their files' hashes, which keeps an image's tiles together so that it is seldom decoded twice.
+        file_hashes = dataset.samples.content_hashes.tolist()
+        hashes = sorted(index_by_hash, key=lambda image_hash: (file_hashes[index_by_hash[image_hash]], image_hash))
         wanted = set(hashes)
         batches_per_shard = max(1, _SHARD_BYTES // (self._bytes_per_image * _BATCH_SIZE))
         chunks = _chunks(hashes, min(_SHARD_IMAGES, batches_per_shard * _BATCH_SIZE))
@@ -175,20 +178,19 @@ class FeatureCache:
                 with suppress(Timeout), FileLock(lock_folder / f"{digest(chunk)}{LOCK_SUFFIX}", blocking=blocking):
                     for shards in self._shards.values():
                         shards.scan(wanted)
-                    missing = [index_by_hash[image_hash] for image_hash in self._missing(chunk)]
+                    missing = {index_by_hash[image_hash]: image_hash for image_hash in self._missing(chunk)}
                     _advance(progress, num_expected - len(missing))
                     if missing:
                         self._write_shards(dataset, missing, progress)
         _advance(progress, len(hashes))
 
-    def _write_shards(self, dataset: EvaluationSet, indices: list[int], progress: Iterator[int]) -> None:
-        hashes = dataset.records.content_hashes
-        batches = _chunks(indices, _BATCH_SIZE)
+    def _write_shards(self, dataset: EvaluationSet, hash_by_index: dict[int, int], progress: Iterator[int]) -> None:
+        batches = _chunks(list(hash_by_index), _BATCH_SIZE)
         with ExitStack() as stack:
             appenders = {
                 level: stack.enter_context(shards.new_shard())
                 for level, shards in self._shards.items()
-                if any(image_hash not in shards for image_hash in hashes[indices].tolist())
+                if any(image_hash not in shards for image_hash in hash_by_index.values())
             }
             if self.threads:
                 decoded = stack.enter_context(ThreadPoolExecutor(self.threads)).map(dataset.resized_images, batches)
@@ -199,7 +201,7 @@ class FeatureCache:
                     images = images[torch.arange(_BATCH_SIZE) % len(batch)]
                 feature_maps = _to_stored_layout(self.extractor.extract(images))
                 for level, append in appenders.items():
-                    append(hashes[batch].tolist(), feature_maps[level][: len(batch)])
+                    append([hash_by_index[index] for index in batch], feature_maps[level][: len(batch)])
                 _advance(progress, len(batch))
 
 
