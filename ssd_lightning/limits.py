@@ -7,6 +7,7 @@ XML_BYTES = 16 * 10**6
 NAME_BYTES = 1024  # of an image's id or file name
 FILES = 5_000_000  # below data.root
 INPUT_SIDE = 4096
+TILES = 10_000  # of an image
 DEFAULT_BOXES = 1_000_000
 VARIANTS = 5_000
 FOLDS = 100

@@ -29,6 +29,7 @@ from ssd_lightning.training import SSDModule, builders
 from ssd_lightning.training.callbacks.progress import ProgressFile
 from ssd_lightning.training.evaluator import Evaluator
 from ssd_lightning.training.latency import WaitForTiming
+from ssd_lightning.training.tiled_scorer import scorer_for
 from ssd_lightning.training.trainer_config import fitted_to_splits
 
 
@@ -102,8 +103,8 @@ def _score_exported(run: Run, exported: Exported, data: DetectionDataModule) -> 
     config = run.config
     scoring = data.catalog.scoring
     dataset = data.dataset(config["split"])
-    scorer = Scorer(data.classes, scoring)
     nms = build(config["nms"], "nms")
+    scorer = scorer_for(data.classes, scoring, dataset.tiles, nms)
     for index in range(len(dataset)):
         images, targets, *_ = dataset.__getitems__([index])
         assert images is not None
@@ -150,6 +151,8 @@ class Eval(DetectorCommand):
                 raise UserError("nms has no effect on saved detections: remove it, or score a checkpoint.")
             return config | {"detections": absolute(config["detections"])}
         checkpoint = self._checkpoint(config)
+        if "data.keep_aspect" in typed:
+            raise UserError("data.keep_aspect chooses a training's input size: here, write 'data.size=[HEIGHT,WIDTH]'.")
         fixed_keys = [key for key in typed if key == "data.size" or key.startswith("trainer.")]
         if fixed_keys and isinstance(checkpoint, Exported):
             raise UserError(f"{fixed_keys[0]} is fixed in an exported detector: remove it, or score the checkpoint.")
@@ -177,11 +180,11 @@ class Eval(DetectorCommand):
 
         def read() -> tuple[str, int, dict[str, int]]:
             data = scored_data(config, checkpoint)
-            records = data.dataset(config["split"]).records
+            dataset = data.dataset(config["split"])
             fingerprint = self._fingerprint(data.catalog, config["split"])
             if config["split"] == "val":
                 self._note_unknown_holdout(checkpoint, data.catalog)
-            return fingerprint, len(records), default_caps([records], checkpoint)
+            return fingerprint, len(dataset), default_caps([dataset.records], checkpoint)
 
         fingerprint, images, caps = self._cached(read, without(config, "nms"))
         config["trainer"] = fitted_to_splits(config, build(config["data"], "data").batch_size, images)

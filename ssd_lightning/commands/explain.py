@@ -9,7 +9,6 @@ from rich.console import RenderableType
 from ssd_lightning.commands.train import Train
 from ssd_lightning.config import Config, build, targets
 from ssd_lightning.data import DetectionDataModule, geometry
-from ssd_lightning.data.dataset import TrainingSet
 from ssd_lightning.errors import UserError
 from ssd_lightning.report.plots import steps
 from ssd_lightning.runs.folder import Group, Run
@@ -54,6 +53,8 @@ class Explain(Train):
         config, out = run.config, run.folder
         data = builders.build_data(config)
         dataset, index = data.dataset(config["split"]), _chosen_image(config, data)
+        if tiles := dataset.tiles:  # follow the image's tile that has the most objects
+            index = max(tiles.of_image(index), key=lambda tile: len(tiles.records[tile].names))
         module = builders.build_module([config], data).eval()
         batch, image, [member] = dataset.__getitems__([index]), dataset.image(index), module.members
         [predictions], objects = module(batch.images), batch.targets.learnable().normalized()
@@ -65,7 +66,7 @@ class Explain(Train):
         if config["checkpoint"]:  # an untrained head has nothing to show
             steps.decoded(image, match, predictions, data.classes, out / "3-decoded.png")
             steps.suppression(image, predictions, nms, config["score"], data.classes, out / "4-nms.png")
-        training = TrainingSet(data.catalog.split("train"), data.classes, data.size, data.augment, config["seed"])
+        training = data.training_set()
         samples = training.__getitems__([(0, place) for place in range(min(_AUGMENTED_IMAGES, len(training)))])
         steps.augmented(samples, data.classes, out / "augmented.png")
         run.finish({"objects": len(objects.labels), "positives": int(match.positive.sum())})

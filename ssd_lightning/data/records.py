@@ -142,6 +142,12 @@ class Records(Sequence[Record]):
             return self
         return replace(self, **{name: getattr(self, name)[keep] for name in ("image", *_OBJECT_COLUMNS)})
 
+    def gathered(self, image_idxs: np.ndarray, object_idxs: np.ndarray, image: np.ndarray) -> "Records":
+        """Returns these images and these objects, which may repeat. `image` has each object's new image."""
+        columns: dict[str, Any] = {name: getattr(self, name)[image_idxs] for name in _IMAGE_COLUMNS}
+        columns |= {name: getattr(self, name)[object_idxs] for name in _OBJECT_COLUMNS}
+        return replace(self, image=image, **columns)
+
     def with_classes(self, classes: Sequence[str], renames: Mapping[str, str] | None = None) -> "Records":
         """Returns the records with labels that index `classes`, and without the objects of any other class.
 

@@ -10,7 +10,15 @@ from ssd_lightning.report.variant import Variant
 
 NEAR_THE_BEST = 0.03  # a fraction of the best score; where the noise is large, a tie alone may hide a large gap
 _SAME_SPEED = 1.1  # two timings of one model can differ by this factor
-_BACKBONE_KEYS = ("backbone.", "data.size", "trainer.precision", "trainer.accelerator", "code_version")
+_BACKBONE_KEYS = (
+    "backbone.",
+    "data.size",
+    "data.keep_aspect",
+    "data.tile",
+    "trainer.precision",
+    "trainer.accelerator",
+    "code_version",
+)
 
 
 def latencies(variants: Sequence[Variant]) -> dict[Variant, float]:

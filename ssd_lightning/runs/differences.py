@@ -11,7 +11,7 @@ from ssd_lightning.runs.provenance import NO_EFFECT, PATHS, Provenance
 
 VERSION_KEYS = ("code_version", "data_version", "checkpoint_version")
 _SETS_ANY_KEY = ("experiment", "checkpoint", "from")
-_READS_THE_SAME_DATA = ("data.size", "data.batch_size")
+_READS_THE_SAME_DATA = ("data.size", "data.keep_aspect", "data.tile", "data.tile_overlap", "data.batch_size")
 
 
 def flat_settings(config: Config) -> Config:

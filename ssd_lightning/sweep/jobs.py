@@ -85,6 +85,10 @@ def _unread_part(config: Config, top_level_keys: Sequence[str], key: str) -> tup
     """Returns the start of `key` that nothing reads, and the error that says so."""
     if key == "anchors.zoom" and config.get("anchors", {}).get("scales") is not None:
         return key, UserError("anchors.zoom has no effect beside anchors.scales: change those, or set them to null.")
+    if key == "anchors.grids" and config.get("anchors", {}).get("strides") is not None:
+        return key, UserError("anchors.grids has no effect beside anchors.strides: change those, or set them to null.")
+    if key == "data.tile_overlap" and config["data"].get("tile") is None:
+        return key, UserError("data.tile_overlap has no effect without tiles: add data.tile=PIXELS, or remove it.")
     if (
         key == "optimizer.backbone_rate"
         and "optimizer" in config
