@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, fields
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -71,25 +71,50 @@ def strongest_claims(
     Returns:
         The highest match quality and the row of its object, each [B, A], with -1 where no object can match.
     """
-    objects, images = len(targets.labels), len(targets)
-    # The claims of padding rows go to a dummy image, which is dropped at the end.
-    image_of_row = targets.image.masked_fill(targets.labels == PADDING, images)
-    strongest = anchors.boxes.new_full((images + 1, len(anchors)), -1)
-    winner = torch.full_like(strongest, -1)
-    step = max(1, (_PAIRS_AT_ONCE if strongest.is_cpu else _PAIRS_AT_ONCE_ON_A_GPU) // len(anchors))
-    for start in range(0, objects, step):
-        rows = slice(start, min(start + step, objects))
-        claims = anchors.masked(claim(rows), -1)
-        image = image_of_row[rows]
+    claims = StrongestClaims(anchors, targets)
+    for rows in row_slices(anchors, len(targets.labels)):
+        claims.add(Piece(rows), anchors.masked(claim(rows), -1))
+    return claims.result()
+
+
+def row_slices(anchors: DefaultBoxes, objects: int) -> list[slice]:
+    """Divides the objects into runs that are short enough to be compared with all the default boxes at once."""
+    step = max(1, (_PAIRS_AT_ONCE if anchors.usable.is_cpu else _PAIRS_AT_ONCE_ON_A_GPU) // len(anchors))
+    return [slice(start, min(start + step, objects)) for start in range(0, objects, step)]
+
+
+class Piece(NamedTuple):
+    """Some of a batch's objects, and the default boxes that they are compared with."""
+
+    rows: slice | Tensor
+    anchor_idxs: slice | Tensor = slice(None)
+
+
+class StrongestClaims:
+    """Keeps the result of `strongest_claims` while the claims are added piece by piece, in any order."""
+
+    def __init__(self, anchors: DefaultBoxes, targets: Targets) -> None:
+        # The claims of padding rows go to a dummy image, which is dropped at the end.
+        self._image_of_row = targets.image.masked_fill(targets.labels == PADDING, len(targets))
+        self._strongest = anchors.boxes.new_full((len(targets) + 1, len(anchors)), -1)
+        self._winner = torch.full_like(self._strongest, -1)
+        self._rows = torch.arange(len(targets.labels), device=self._winner.device, dtype=self._winner.dtype)
+
+    def add(self, piece: Piece, claims: Tensor) -> None:
+        """Adds the match quality of the piece's objects with its default boxes, with -1 where a pair cannot match."""
+        objects = len(self._rows)
+        image = self._image_of_row[piece.rows]
         into = image[:, None].expand_as(claims)
-        before = strongest
-        strongest = strongest.scatter_reduce(0, into, claims, "amax")
-        row = torch.arange(rows.start, rows.stop, device=claims.device, dtype=claims.dtype)[:, None]
+        before, winner = self._strongest[:, piece.anchor_idxs], self._winner[:, piece.anchor_idxs]
+        strongest = before.scatter_reduce(0, into, claims, "amax")
         # This is the row where its claim is the strongest, and a number beyond every row elsewhere.
-        row_if_strongest = strongest[image].ne_(claims).mul_(objects).add_(row)
-        first = torch.full_like(winner, objects).scatter_reduce_(0, into, row_if_strongest, "amin")
-        winner = first.where(strongest > before, winner)
-    return strongest[:images], winner[:images].long()
+        row_if_strongest = strongest.index_select(0, image).ne_(claims).mul_(objects).add_(self._rows[piece.rows, None])
+        unbeaten = winner.masked_fill(strongest > before, objects)
+        self._winner[:, piece.anchor_idxs] = unbeaten.scatter_reduce_(0, into, row_if_strongest, "amin")
+        self._strongest[:, piece.anchor_idxs] = strongest
+
+    def result(self) -> tuple[Tensor, Tensor]:
+        return self._strongest[:-1], self._winner[:-1].long()
 
 
 @dataclass

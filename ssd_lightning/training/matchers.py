@@ -9,11 +9,15 @@ from ssd_lightning.errors import UserError
 from ssd_lightning.model import DefaultBoxes, Predictions
 from ssd_lightning.settings import Count, Fraction, NonNegative, component
 from ssd_lightning.structures import PADDING, Targets
-from ssd_lightning.training.match import Match, computed_once, strongest_claims
+from ssd_lightning.training.match import Match, Piece, StrongestClaims, computed_once, row_slices, strongest_claims
+from ssd_lightning.training.neighbourhoods import neighbourhoods
 
 _QUALITY_SCALE = 2**40  # match qualities that differ by less than one over this are tied
 _MAX_COLUMNS = 2**20  # more than there can be default boxes
 _BLOCK_SIZE = 64
+_UNAVAILABLE = -_QUALITY_SCALE / 2  # the quality of a box that cannot be matched lies below this, and any other above
+_CROWD = 64  # objects in an image
+_CHOICES_IN_A_CROWD = 8  # the best default boxes that are ranked for each object in advance
 
 
 @component
@@ -103,23 +107,47 @@ def _overlaps_and_forced(anchors: DefaultBoxes, targets: Targets, second_choice:
         For each default box, [B, A] each: its best IoU, the object that has it, and the object that it is forced on.
     """
     objects = len(targets.labels)
-    choices = min(targets.most, len(anchors)) if second_choice else 1
+    # A CPU skips the pairs of a crowded batch that do not overlap. To find them a GPU would be waited for.
+    nearby_only = targets.boxes.is_cpu and targets.most > _CROWD and objects > 0
+    choices = min(_CHOICES_IN_A_CROWD if nearby_only else targets.most, len(anchors)) if second_choice else 1
     topk_anchor_idxs = targets.labels.new_full((objects + 1, choices), -1, dtype=torch.int32)  # the last row is a dummy
-    best_quality = anchors.boxes.new_empty(objects)
+    best_quality = anchors.boxes.new_zeros(objects)
+    claims = StrongestClaims(anchors, targets)
+    all_idxs = torch.arange(len(anchors), device=best_quality.device, dtype=torch.int32)
 
-    def claim(rows: slice) -> Tensor:
-        overlap = iou(targets.boxes[rows, None], anchors.boxes)
-        quality, best = _best_default_boxes(targets.boxes[rows], overlap, anchors, choices)
-        topk_anchor_idxs[rows] = best.where(quality > -_QUALITY_SCALE / 2, -1)
-        best_quality[rows] = quality[:, 0]
-        return overlap
+    def compare(piece: Piece, compared: DefaultBoxes, least_quality: float) -> None:
+        boxes = targets.boxes[piece.rows]
+        overlap = iou(boxes[:, None], compared.boxes)
+        claims.add(piece, compared.masked(overlap, -1))
+        quality, best = _best_default_boxes(boxes, overlap, compared, choices)
+        best_idxs = all_idxs[piece.anchor_idxs][best.clamp(max=len(compared) - 1)]
+        topk_anchor_idxs[piece.rows] = best_idxs.where(quality > least_quality, -1)
+        best_quality[piece.rows] = quality[:, 0]
 
-    overlap, index = strongest_claims(claim, anchors, targets)
-    forced = _one_to_one(best_quality, topk_anchor_idxs, targets, len(anchors)) if objects else index
+    if nearby_only:
+        # A box that is not overlapped has a quality of at most 0, so any choice above that is certain.
+        for rows, near in neighbourhoods(anchors, targets.boxes):
+            if len(near):
+                compare(Piece(rows, near), anchors.at(near), 0)
+        uncertain = (best_quality <= 0).nonzero()[:, 0]
+        pieces = [Piece(uncertain[rows]) for rows in row_slices(anchors, len(uncertain))]
+    else:
+        pieces = [Piece(rows) for rows in row_slices(anchors, objects)]
+    for piece in pieces:
+        compare(piece, anchors, _UNAVAILABLE)
+
+    overlap, index = claims.result()
+    forced = (
+        _one_to_one(best_quality, topk_anchor_idxs, targets, anchors, nearby_only and second_choice)
+        if objects
+        else index
+    )
     return overlap, index, forced
 
 
-def _one_to_one(best_quality: Tensor, topk_anchor_idxs: Tensor, targets: Targets, boxes: int) -> Tensor:
+def _one_to_one(
+    best_quality: Tensor, topk_anchor_idxs: Tensor, targets: Targets, anchors: DefaultBoxes, search_further: bool
+) -> Tensor:
     """Returns the object that each default box is forced on, [B, A], or -1.
 
     The objects of an image take turns, best fit first, and each takes its best default box that is still free.
@@ -127,8 +155,9 @@ def _one_to_one(best_quality: Tensor, topk_anchor_idxs: Tensor, targets: Targets
     Args:
         best_quality: [G], how well each object fits its best default box.
         topk_anchor_idxs: [G + 1, choices], each object's best default boxes, with -1 for none.
+        search_further: Whether those may be too few, so that an object which finds them taken looks at all the boxes.
     """
-    objects = len(best_quality)
+    objects, boxes = len(best_quality), len(anchors)
     turns = targets.most
     device = topk_anchor_idxs.device
     # Turn n serves the nth object of every image. Padding rows go to a dummy image, which is dropped.
@@ -145,8 +174,18 @@ def _one_to_one(best_quality: Tensor, topk_anchor_idxs: Tensor, targets: Targets
     for served in range(turns):
         choices = candidates[served, :, : served + 1]  # earlier turns have taken at most `served` boxes
         first_free = owner.gather(1, choices).argmin(dim=1, keepdim=True)
-        owner.scatter_(1, choices.gather(1, first_free), queue[served, :, None])
+        taken = choices.gather(1, first_free)
+        if search_further and (left_out := (taken[:, 0] >= boxes) & (queue[served] < objects)).any():
+            best = _best_free_boxes(targets.boxes[queue[served, left_out]], anchors, owner[left_out, :boxes] < 0)
+            taken[left_out] = best.where(best >= 0, boxes + served)
+        owner.scatter_(1, taken, queue[served, :, None])
     return owner[:, :boxes]
+
+
+def _best_free_boxes(boxes: Tensor, anchors: DefaultBoxes, free: Tensor) -> Tensor:
+    """Returns each object's best default box among those that are `free` for it, [rows, 1], or -1 if there is none."""
+    quality, best = _best_default_boxes(boxes, iou(boxes[:, None], anchors.boxes).where(free, -1), anchors, 1)
+    return best.where(quality > _UNAVAILABLE, -1)
 
 
 def _adaptive_samples(anchors: DefaultBoxes, targets: Targets, cells: int) -> tuple[Tensor, Tensor]:

@@ -136,7 +136,7 @@ class TestEveryLoss:
     @pytest.mark.parametrize("matcher", [SSDMatcher(ignore_above=0.4), ATSSMatcher(), TaskAlignedMatcher()])
     def test_never_waits_for_the_device(self, kind, matcher):
         """Meta tensors have no values, so anything that reads one on the host raises."""
-        anchors, objects = DefaultBoxes(Anchors()).to("meta"), random_targets([3, 0, 5])
+        anchors, objects = DefaultBoxes(Anchors()).to("meta"), random_targets([3, 0, 70])
         objects = replace(objects, **{f.name: getattr(objects, f.name).to("meta") for f in fields(objects)[:-1]})
         logits, offsets = (torch.zeros(3, len(anchors), 4, device="meta") for _ in range(2))
         found = predictions(anchors, logits, offsets, kind.background)

@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 from torchvision.ops import box_iou
 
 import ssd_lightning.training.match
+import ssd_lightning.training.matchers
+import ssd_lightning.training.neighbourhoods
 from ssd_lightning.boxes import centres, iou
 from ssd_lightning.model import Anchors, DefaultBoxes
 from ssd_lightning.training import ATSSMatcher, SSDMatcher, TaskAlignedMatcher
@@ -88,6 +90,35 @@ def test_the_papers_matcher_equals_a_plain_loop(counts, seed):
             forced.add(box)
         assert set(owners) == above | forced
         assert all(owners[box] == max(rows, key=lambda row: overlaps[row][box]) for box in above - forced)
+
+
+@pytest.mark.parametrize("border", ["keep", "clip", "ignore"])
+@pytest.mark.parametrize("layout", ["scattered", "heaped", "repeated"])
+@pytest.mark.parametrize("matcher", [SSDMatcher(0.4, ignore_above=0.0), SSDMatcher(second_choice=False)])
+def test_a_crowd_gets_the_matches_that_comparing_every_pair_gives(monkeypatch, matcher, layout, border):
+    anchors = DefaultBoxes(Anchors([12, 3], k=[2, 1], zoom=1.5, border=border))
+    objects = random_targets([70, 0, 3, 150])
+    objects.labels[5::9] = -1  # padding
+    if layout == "scattered":
+        objects.boxes[:, 2:] = objects.boxes[:, :2].lerp(objects.boxes[:, 2:], 0.1)
+    elif layout == "heaped":  # more objects than boxes that overlap them
+        objects.boxes *= 0.1
+    else:
+        objects.boxes = objects.boxes[:7].repeat(32, 1)[:223]
+    monkeypatch.setattr(ssd_lightning.training.neighbourhoods, "_PAIRS_IN_A_NEIGHBOURHOOD", 1000)
+    match = matcher(anchors, objects)
+    monkeypatch.setattr(ssd_lightning.training.matchers, "_CROWD", 1000)
+    expected = matcher(anchors, objects)
+    assert match.index.equal(expected.index)
+    assert match.forced.equal(expected.forced)
+    assert matcher.ignore_above is None or match.ignored.equal(expected.ignored)
+
+
+def test_a_neighbourhood_leaves_out_the_default_boxes_that_it_does_not_overlap(monkeypatch):
+    monkeypatch.setattr(ssd_lightning.training.neighbourhoods, "_PAIRS_IN_A_NEIGHBOURHOOD", 2)
+    boxes = torch.tensor([(0.6, 0.6, 0.7, 0.7), (0.1, 0.1, 0.6, 0.2)])
+    found = ssd_lightning.training.neighbourhoods.neighbourhoods(cells(2), boxes)
+    assert {rows.item(): near.tolist() for rows, near in found} == {0: [3], 1: [0, 1]}
 
 
 @pytest.mark.parametrize("seed", range(5))
