@@ -97,5 +97,5 @@ def _suppressed(found: Detections, image_size: Tensor, nms: NMS) -> Detections:
     scores = torch.zeros(len(found), int(found.labels.max()) + 1)
     scores.scatter_(1, found.labels[:, None], found.scores[:, None])
     kept = nms((found.boxes / image_size.repeat(2))[None], scores[None]).scaled(image_size[None])
-    anchor = None if found.anchor is None or kept.anchor is None else found.anchor[kept.anchor]
-    return replace(kept, anchor=anchor)
+    rows = torch.zeros_like(kept.labels) if kept.anchor is None else kept.anchor  # a user's own NMS need not say
+    return replace(kept, anchor=found[rows].anchor)
