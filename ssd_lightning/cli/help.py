@@ -47,7 +47,7 @@ usage: ssd train [-m] [KEY=VALUE ...]
   augment=             maps, ssd, tutorial, none          nms=  greedy, soft, agnostic
   checkpoint=RUN       Fine-tune this detector, on other classes or anchors if need be
   Common keys          anchors.grids anchors.k anchors.zoom matcher.threshold nms.iou
-                       backbone.name backbone.frozen data.size data.batch_size
+                       backbone.name backbone.frozen data.size data.tile data.batch_size
                        optimizer.lr trainer.max_epochs trainer.devices data.folds seed dry_run reuse
 
 {_FLAGS}""",
@@ -69,7 +69,7 @@ usage: ssd eval [-m] [KEY=VALUE ...]
     "data": """\
 usage: ssd data [KEY=VALUE ...]
 
-  ssd data data.root=DIR                       counts, shapes, samples and every problem
+  ssd data data.root=DIR                       counts, samples, problems, and how to train
   ssd data data=voc07 data.download=true       fetches VOC2007 first; also voc0712 and coco
 
   data.root=DIR        A VOC or COCO folder, or a COCO JSON file
