@@ -7,13 +7,13 @@ from ssd_lightning.data.resize import size_with_aspect
 from ssd_lightning.errors import UserError
 
 # The keys of `data` that have no say in which images and objects are read.
-INPUT_KEYS = ("size", "keep_aspect", "tile", "tile_overlap")
+_INPUT_KEYS = ("size", "keep_aspect", "tile", "tile_overlap")
 LOADER_KEYS = ("batch_size", "workers", "cache_gb")
 
 
 def labels_only(config: Config) -> Config:
     """Returns the part of a config that a command needs if it builds no loader and no network."""
-    data = without(config["data"], *INPUT_KEYS, *LOADER_KEYS) | {"_target_": "ssd_lightning.data.Catalog"}
+    data = without(config["data"], *_INPUT_KEYS, *LOADER_KEYS) | {"_target_": "ssd_lightning.data.Catalog"}
     return {"data": data, "trainer": {"accelerator": "cpu", "devices": 1, "precision": "32-true"}}
 
 

@@ -9,7 +9,7 @@ from rich.console import RenderableType
 
 from ssd_lightning.analysis.advice import LARGE_SHARE, advise, too_small_share
 from ssd_lightning.commands.advice import training_command
-from ssd_lightning.commands.labels import INPUT_KEYS, require_objects, resolve_input_size
+from ssd_lightning.commands.labels import require_objects, resolve_input_size
 from ssd_lightning.config import Config, build, copied, without
 from ssd_lightning.data import DetectionDataModule
 from ssd_lightning.data.dataset import EvaluationSet
@@ -147,8 +147,9 @@ class Train(DetectorCommand):
         require_same_holdout(checkpoint, typed)
         start = without(checkpoint.for_evaluation(), *(key for key in typed if "." not in key))
         if "data.root" in typed or "data" in typed:  # another data set has its own splits
-            inputs = {key: value for key, value in checkpoint.for_evaluation()["data"].items() if key in INPUT_KEYS}
-            start["data"] = config["data"] | inputs
+            trained = checkpoint.config["data"]
+            kept = ("size", "tile", "tile_overlap") if trained.get("tile") else ("size",)
+            start["data"] = config["data"] | {key: trained[key] for key in kept if key in trained}
         result = config | start
         for key in typed:
             if "." in key:
