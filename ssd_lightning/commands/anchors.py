@@ -20,7 +20,6 @@ from ssd_lightning.data.records import Records
 from ssd_lightning.data.tiling import Tiles, tiling_of
 from ssd_lightning.errors import UserError, listing
 from ssd_lightning.files import write_text
-from ssd_lightning.inference.checkpoint import anchors_of
 from ssd_lightning.model import Anchors, DefaultBoxes
 from ssd_lightning.report.terminal import plain_table
 from ssd_lightning.runs.folder import Group, Metrics, Run, read_csv, write_csv
@@ -149,7 +148,8 @@ def _depends_on_input(config: Config, typed: Collection[str]) -> bool:
 
 
 def _anchors(config: Config) -> Anchors:
-    return anchors_of(config) if "size" in config["data"] else build(config["anchors"], "anchors")
+    anchors = build(config["anchors"], "anchors")
+    return anchors.for_input(config["data"]["size"]) if anchors.strides else anchors
 
 
 def _read_labels(data: Config, augment: Config | None, seed: int) -> _Labels:
