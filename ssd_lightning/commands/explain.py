@@ -53,8 +53,9 @@ class Explain(Train):
         config, out = run.config, run.folder
         data = builders.build_data(config)
         dataset, index = data.dataset(config["split"]), _chosen_image(config, data)
-        if tiles := dataset.tiles:  # follow the image's tile that has the most objects
-            index = max(tiles.of_image(index), key=lambda tile: len(tiles.records[tile].names))
+        if tiles := dataset.tiles:  # follow the fullest tile, other than the last, which is the whole image
+            own = tiles.of_image(index)
+            index = max(own[:-1] or own, key=lambda tile: len(tiles.records[tile].names))
         module = builders.build_module([config], data).eval()
         batch, image, [member] = dataset.__getitems__([index]), dataset.image(index), module.members
         [predictions], objects = module(batch.images), batch.targets.learnable().normalized()
