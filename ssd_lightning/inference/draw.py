@@ -8,10 +8,13 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from ssd_lightning.boxes import sizes
 from ssd_lightning.captions import place_captions
 from ssd_lightning.colours import colour
 from ssd_lightning.data.images import ImageInput, as_pixels
 from ssd_lightning.structures import Detections
+
+_SMALLEST_FONT = 11  # pixels
 
 
 def draw(image: ImageInput, detections: Detections) -> Image.Image:
@@ -26,7 +29,7 @@ def draw_on_array(pixels: np.ndarray, detections: Detections) -> np.ndarray:
     """
     canvas = pixels.copy()
     height, width = pixels.shape[:2]
-    font_size = max(11, round(max(height, width) / 55))
+    font_size = max(_SMALLEST_FONT, round(min(max(height, width) / 55, _typical_side(detections) / 3)))
     line_width = max(1, round(max(height, width) / 400))
     best_first = detections[detections.scores.argsort(descending=True)]
     boxes, labels = best_first.boxes.round().int().tolist(), best_first.labels.tolist()
@@ -37,10 +40,15 @@ def draw_on_array(pixels: np.ndarray, detections: Detections) -> np.ndarray:
         np.hstack([_caption(text, label, font_size) for text in (name, f"{score:.2f}")])[:height, :width]
         for label, name, score in zip(labels, best_first.names, best_first.scores.tolist(), strict=True)
     ]
-    sizes = np.array([caption.shape[1::-1] for caption in captions])
-    for index, (left, top) in place_captions(np.reshape(boxes, (-1, 4)), sizes, (width, height)).items():
-        canvas[top : top + sizes[index, 1], left : left + sizes[index, 0]] = captions[index]
+    extents = np.array([caption.shape[1::-1] for caption in captions])
+    for index, (left, top) in place_captions(np.reshape(boxes, (-1, 4)), extents, (width, height)).items():
+        canvas[top : top + extents[index, 1], left : left + extents[index, 0]] = captions[index]
     return canvas
+
+
+def _typical_side(detections: Detections) -> float:
+    """Returns the median of the boxes' longer sides. Captions much larger than that would hide undetected objects."""
+    return float(sizes(detections.boxes).amax(dim=1).median()) if len(detections) else 0
 
 
 @lru_cache(maxsize=2048)
