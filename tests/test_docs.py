@@ -66,6 +66,7 @@ def test_the_examples_of_prediction_run(ssd):
     assert Path("triangles.png").exists()
 
 
+@pytest.mark.slow
 def test_the_python_example_trains(ssd):
     scope = {}
     exec(blocks(section("In your own Trainer"), "python")[0], scope)
@@ -73,6 +74,7 @@ def test_the_python_example_trains(ssd):
     assert list(Detector("k4.ckpt").categories) == scope["data"].classes
 
 
+@pytest.mark.slow
 def test_the_python_sweep_runs(ssd):
     scope = {}
     exec(blocks(section("Sweeps from Python"), "python")[0], scope)

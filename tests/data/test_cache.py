@@ -62,7 +62,7 @@ def cached_images():
     [
         ("trainer.precision=32-true",),
         ("trainer.precision=bf16-mixed", "backbone.name=test_vit", "data.workers=2", "data.batch_size=9"),
-        ("trainer.devices=2",),
+        pytest.param(("trainer.devices=2",), marks=pytest.mark.slow),
     ],
     ids=["convolutional", "transformer", "ddp"],
 )

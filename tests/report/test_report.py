@@ -68,6 +68,15 @@ def test_promotion_trains_the_backbone_from_the_best_weights(ssd, swept):
         )
         assert old.allclose(new, atol=1e-6)
         assert (config["backbone"]["frozen"], config["seed"]) == (False, int(row["seed"]))
+        assert config["optimizer"]["backbone_rate"] == 0.2
+
+
+@pytest.mark.slow
+def test_promotion_trains_as_long_again_and_spares_a_transformer(ssd):
+    ssd("train", *TINY, "backbone.name=test_vit", "trainer.max_epochs=3", "out=first")
+    ssd("promote", "first", "trainer.limit_train_batches=1", "trainer.limit_val_batches=1", "out=o")
+    config = Study([Path("o")]).best.config
+    assert (config["trainer.max_epochs"], config["optimizer.backbone_rate"]) == (3, 0.01)
 
 
 def test_the_conclusion_names_the_best_its_equals_and_the_cheapest(tmp_path):

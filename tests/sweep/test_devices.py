@@ -28,7 +28,9 @@ def test_a_backbone_with_unused_stages_trains_under_ddp_and_scores_as_in_one_pro
     assert metrics("scored") == pytest.approx({name: metrics("o")[name] for name in metrics("scored")}, abs=1e-6)
 
 
-@pytest.mark.parametrize("blind", [False, True], ids=["all-find", "one-finds-nothing"])
+@pytest.mark.parametrize(
+    "blind", [pytest.param(False, marks=pytest.mark.slow), True], ids=["all-find", "one-finds-nothing"]
+)
 def test_three_ranks_score_64_images_as_one_process_does(ssd, voc_mini, blind):
     real = (f"data.root={voc_mini}", "backbone.name=resnet18", "backbone.pretrained=true", "head.channels=32")
     ssd("train", *WHOLE, *real, "trainer.limit_train_batches=1.0", "out=run")

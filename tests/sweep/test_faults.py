@@ -12,7 +12,6 @@ from tests.runs.wandb_files import offline_run
 from tests.sweep.processes import Command, wait_until
 
 FAULTY = (*TINY, "matcher._target_=tests.faults.Faulty")
-DEVICES = pytest.mark.parametrize("devices", ["trainer.devices=1", "trainer.devices=2"])
 
 
 def statuses(out="o"):
@@ -29,7 +28,7 @@ def fault(ssd):
     return Path("fault")
 
 
-@DEVICES
+@pytest.mark.parametrize("devices", ["trainer.devices=1", pytest.param("trainer.devices=2", marks=pytest.mark.slow)])
 def test_a_variant_that_diverges_leaves_the_others_as_they_would_be(ssd, devices):
     said = ssd("train", "-m", *TINY, devices, "optimizer.lr=1e30,0.01", "out=o", status=1).out
     ssd("train", *TINY, devices, "optimizer.lr=0.01", "out=alone")
@@ -64,7 +63,7 @@ def test_a_members_error_in_the_shared_backward_pass_fails_it_alone(ssd):
     assert statuses() == ["finished"] * 2 + ["failed"] * 2
 
 
-@DEVICES
+@pytest.mark.parametrize("devices", [pytest.param("trainer.devices=1", marks=pytest.mark.slow), "trainer.devices=2"])
 def test_when_a_worker_or_a_rank_dies_the_other_groups_finish_and_it_resumes(ssd, fault, devices):
     command = (
         "train",

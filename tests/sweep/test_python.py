@@ -74,7 +74,8 @@ def test_a_folder_that_is_no_sweep_is_refused(tmp_path):
         load_sweep(tmp_path)
 
 
-@pytest.mark.parametrize("launcher", ["joblib", pytest.param("submitit_local", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
 def test_a_launcher_that_pickles_its_jobs_gives_our_launchers_results(ssd, launcher):
     sweep = ("train", "-m", *TINY, "anchors.k=1,4")
     ssd(*sweep, "out=ours")
