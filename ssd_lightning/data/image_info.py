@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import cv2
 import numpy as np
 import torch
 import xxhash
 from tqdm import tqdm
 
 from ssd_lightning.data import index
-from ssd_lightning.data.images import ImageTooLargeError, read_header
+from ssd_lightning.data.images import ImageTooLargeError, read_grey, read_header
 from ssd_lightning.data.near_duplicates import perceptual_hash
 from ssd_lightning.data.records import HASH_WORDS
 from ssd_lightning.errors import UserError
@@ -30,8 +29,6 @@ IMAGE_INFO = np.dtype(
 )
 _IMAGES_PER_TASK = 256
 _NO_HASH = np.zeros(HASH_WORDS, np.uint64)
-_JPEG_SIGNATURE = b"\xff\xd8"
-_DECODE_FLAGS = {8: cv2.IMREAD_REDUCED_GRAYSCALE_8, 4: cv2.IMREAD_REDUCED_GRAYSCALE_4, 1: cv2.IMREAD_GRAYSCALE}
 _MIN_HASHED_SIDE = 32  # the fewest pixels a side that a perceptual hash needs
 
 
@@ -81,20 +78,14 @@ def _stamp(path: bytes) -> int:
 def _inspect(path: Path, decode: bool) -> tuple[tuple[int, int], int, int, np.ndarray, bool]:
     """Returns the fields of `IMAGE_INFO` that follow the stamp."""
     try:
-        header = read_header(path)
         if not decode:
-            return header.stored_size, header.orientation, 0, _NO_HASH, True
-        content = np.fromfile(path, np.uint8)
-        # Only a JPEG is quicker to decode at a reduced size. OpenCV would shrink the others without smoothing them.
-        is_jpeg = content[:2].tobytes() == _JPEG_SIGNATURE
-        max_reduction = max(1, min(header.size) // _MIN_HASHED_SIDE) if is_jpeg else 1
-        reduction = max(factor for factor in _DECODE_FLAGS if factor <= max_reduction)
-        grey = cv2.imdecode(content, _DECODE_FLAGS[reduction])
+            return *read_header(path), 0, _NO_HASH, True
+        header, grey, reduction = read_grey(path, _MIN_HASHED_SIDE)
         width, height = header.size
-        phash = _NO_HASH if grey is None else perceptual_hash(grey, (width / reduction, height / reduction))
-        content_hash = xxhash.xxh3_64_intdigest(content.data) | 1  # always odd: see `signatures`
-        return header.stored_size, header.orientation, content_hash, phash, grey is not None
+        phash = perceptual_hash(grey, (width / reduction, height / reduction))
+        content_hash = xxhash.xxh3_64_intdigest(path.read_bytes()) | 1  # always odd: see `signatures`
+        return *header, content_hash, phash, True
     except ImageTooLargeError:
         raise
-    except (UserError, OSError, cv2.error):
+    except (UserError, OSError):
         return (0, 0), 1, 0, _NO_HASH, False

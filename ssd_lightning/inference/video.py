@@ -10,6 +10,7 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
+from ssd_lightning.data.pixels import to_rgb
 from ssd_lightning.errors import UserError
 
 _BT709 = 1
@@ -48,15 +49,18 @@ class Reader(ExitStack):
 
     def frames(self) -> Iterator[Frame]:
         step = max(1, round(1 / (self.rate * self.time_base)))
-        to_rgb = VideoReformatter()
+        reformatter = VideoReformatter()
         last, end = None, 0
         for frame in self._decoded():
             in_order = frame.pts is not None and (last is None or frame.pts > last)
             last = frame.pts if in_order else end
             end = last + (frame.duration or step)
-            pixels = to_rgb.reformat(frame, format="rgb24", threads=1).to_ndarray()
+            if frame.format.name.startswith("gray") and frame.format.components[0].bits > 8:
+                pixels = to_rgb(reformatter.reformat(frame, format="gray16le", threads=1).to_ndarray())
+            else:
+                pixels = reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
             sound, self.last_sound = self.last_sound, []
-            yield Frame(np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90))), last, end - last, sound)
+            yield Frame(_as_displayed(pixels, frame), last, end - last, sound)
         if self.video.duration:
             stated = ((self.video.start_time or 0) + self.video.duration) * self.time_base
         else:  # the file's length may be its sound's
@@ -143,6 +147,17 @@ class Writer(ExitStack):
                     self._file.mux([encoded for part in packet.decode() for encoded in self._audio.encode(part)])
             except av.FFmpegError:
                 self._reader.damage = "some of its sound cannot be read"
+
+
+def _as_displayed(pixels: np.ndarray, frame: Any) -> np.ndarray:
+    """Returns the pixels turned and mirrored as the frame's display matrix says, to the nearest quarter turn."""
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
+        # The stored pixel (x, y) is shown at (a x + c y, b x + d y).
+        a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()
+        if abs(b) > abs(a):
+            pixels, a, d = pixels.swapaxes(0, 1), c, b
+        pixels = pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+    return np.ascontiguousarray(pixels)
 
 
 def _fraction(value: Any) -> Fraction:

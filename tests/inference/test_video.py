@@ -6,17 +6,18 @@ import av
 import numpy as np
 import pytest
 
+from ssd_lightning.inference.video import Reader
 from tests.helpers import metrics
 
 
-def write_video(path, pts, time_base, size=(64, 48), codec="libx264", rotation=0, sound=None, options=None):
+def write_video(path, pts, time_base, size=(64, 48), codec="libx264", rotation=0, sound=None, options=None, **flips):
     """Grey frames that grow lighter, with a red corner at the top left."""
     with av.open(str(path), "w", options=options or {}) as file:
         video = file.add_stream(codec, 1 / (time_base * (pts[1] - pts[0])))
         context = video.codec_context
         (context.width, context.height), context.time_base = size, time_base
         context.pix_fmt = "yuv444p" if size[0] % 2 else "yuv420p"
-        video.set_display_rotation(rotation)
+        video.set_display_rotation(rotation, **flips)
         audio = sound and file.add_stream(sound, 44100, layout="mono")
         for number, moment in enumerate(pts):
             pixels = np.full((*size[::-1], 3), 20 + 2 * number, np.uint8)
@@ -72,6 +73,27 @@ def test_a_tagged_video_with_odd_sides_comes_out_upright(annotated, rotation, co
     [(_, first), *_] = frames(annotated(write_video("a.mp4", range(3), Fraction(1, 10), (65, 49), rotation=rotation)))
     assert first.shape[:2] == ((50, 66) if rotation == 180 else (66, 50))
     assert first[corner][0] > 200
+
+
+@pytest.mark.parametrize(
+    ("rotation", "flip", "corner"),
+    [(0, "hflip", (4, -4)), (0, "vflip", (-4, 4)), (90, "hflip", (-4, -4)), (90, "vflip", (4, 4))],
+)
+def test_a_display_matrix_may_mirror_the_frames(tmp_path, rotation, flip, corner):
+    with Reader(write_video(tmp_path / "a.mp4", range(2), Fraction(1, 10), rotation=rotation, **{flip: True})) as video:
+        pixels = next(video.frames()).pixels
+    assert pixels.shape[:2] == ((64, 48) if rotation else (48, 64))
+    assert pixels[corner][0] > 200
+
+
+def test_a_thermal_video_is_stretched_as_its_images_would_be(tmp_path):
+    samples = np.full((48, 64), 7200, np.uint16)
+    samples[:16, :16] = 7400
+    with av.open(str(tmp_path / "a.mkv"), "w") as file:
+        stream = file.add_stream("ffv1", 10, width=64, height=48, pix_fmt="gray16le")
+        file.mux([*stream.encode(av.VideoFrame.from_ndarray(samples, "gray16le")), *stream.encode(None)])
+    with Reader(tmp_path / "a.mkv") as video:
+        assert next(video.frames()).pixels[[4, 40], 4, 0].tolist() == [255, 0]
 
 
 @pytest.mark.parametrize(("name", "sound"), [("a.mp4", "aac"), ("a.mov", "pcm_s16le"), ("a.mkv", "mp3")])
