@@ -22,7 +22,7 @@ from ssd_lightning.data.resize import resize
 from ssd_lightning.files import digest
 from ssd_lightning.structures import FeatureMaps
 
-_FORMAT_VERSION = 2  # raise it when the shards' layout or the decoding of images changes
+_FORMAT_VERSION = 3  # raise it when the shards' layout or the decoding of images changes
 _BATCH_SIZE = 16
 # These limit the size of a shard, and so the work that an interruption loses.
 _SHARD_BYTES = 256 * 10**6
