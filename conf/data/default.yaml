@@ -15,6 +15,7 @@ keep: null # every class
 drop: []
 merge: null # such as {vehicle: [car, bus]}
 case_sensitive: false
+crowds_as_objects: false # true trains on annotations with iscrowd=1, such as CVAT's masks
 download: false
 size: 280
 batch_size: 16

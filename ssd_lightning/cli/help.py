@@ -37,7 +37,7 @@ usage: ssd train [-m] [KEY=VALUE ...]
   ssd train experiment=tutorial data.root=VOCdevkit/VOC2007
   ssd train -m data.root=DIR 'anchors.grids=[4],[4,2,1]' anchors.k=1,3,6 nms.iou=0.45,0.6
 
-  data.root=DIR        A VOC or COCO folder, or a COCO JSON file
+  data.root=DIR        A VOC, COCO, YOLO, CVAT or labelme folder, a data.yaml, or a COCO JSON file
   out=DIR              Where results go; the same command with the same out resumes
   hydra/sweeper=race   Train only what may be the best; joint=true shares a backbone that trains
   experiment=          fast, tutorial, ssd300, ssd512, mobilenet_v1, ssdlite320

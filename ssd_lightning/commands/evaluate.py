@@ -88,7 +88,11 @@ def saved_split(config: Config) -> tuple[DetectionDataModule, str]:
     split = config["split"]
     if not data.catalog.has_splits:
         return data, WHOLE_SET
-    if split in ("train", "val") and data.catalog.holds_out and (data.catalog.split(split).files != b"").mean() > 0.5:
+    if (
+        split in ("train", "val")
+        and data.catalog.holds_out
+        and (data.catalog.split(split).image_files != b"").mean() > 0.5
+    ):
         data = build(config["data"], "data")  # which images a training holds out depends on their files
     return data, split
 
@@ -120,7 +124,7 @@ def _score_saved(run: Run) -> None:
     config = run.config
     data, split = saved_split(config)
     records = data.catalog.split(split)
-    detections = read_detections(Path(config["detections"]), records, data.catalog.categories)
+    detections = read_detections(Path(config["detections"]), data.catalog, split)
     targets = records.targets(data.classes, torch.float64)
     scoring = data.catalog.scoring
     ArtifactWriter(records, targets, data.classes, scoring).write(run.folder, _monitor(config, scoring), detections)
@@ -193,7 +197,7 @@ class Eval(DetectorCommand):
         data, split = saved_split(config)
         if split != config["split"]:
             self.notes["This data set has no splits, so all of it is scored."] = None
-        read_detections(Path(config["detections"]), data.catalog.split(split), data.catalog.categories)
+        read_detections(Path(config["detections"]), data.catalog, split)
         return digest(self._fingerprint(data.catalog, split), [file_digest(file) for file in files])
 
     def _checkpoint(self, config: Config) -> ModelMetadata:

@@ -2,7 +2,7 @@
 
 from ssd_lightning.config import Config, without
 from ssd_lightning.data import Catalog
-from ssd_lightning.errors import UserError
+from ssd_lightning.errors import UserError, listing
 
 
 def labels_only(config: Config) -> Config:
@@ -16,6 +16,11 @@ def labels_only(config: Config) -> Config:
 def require_objects(catalog: Catalog) -> None:
     train = catalog.split("train")
     if (train.difficult | train.crowd).all():
+        if crowds := train.select_objects(~train.difficult).present_classes:
+            raise UserError(
+                f"Every training object in {catalog.root} ({listing(crowds)}) has iscrowd=1, as CVAT's masks do, and "
+                "crowd regions are not trained on: add data.crowds_as_objects=true."
+            )
         raise UserError(
             f"The training split of {catalog.root} has no objects to learn: label some, or keep more classes."
         )

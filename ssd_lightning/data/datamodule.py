@@ -28,7 +28,7 @@ class DetectionDataModule(pl.LightningDataModule, RemembersArguments):
     """Loads a data set in any of the label formats, and gives its splits as batches.
 
     Args:
-        root: The data set's folder, or one COCO JSON file. Unset: a generated set of shapes.
+        root: The data set's folder, its `data.yaml`, or one label file. Unset: a generated set of shapes.
         images: The images' folder, if it cannot be found from `root`.
         annotations: The labels' folder or file, if `root` holds several sets of labels.
         train: The name of a split, or a list of splits to join. `val` and `test` work the same way.
@@ -50,6 +50,7 @@ class DetectionDataModule(pl.LightningDataModule, RemembersArguments):
             expression that finds the group's name in an image's file name.
         folds: Cross-validate: join the training and validation splits, and divide them into this many parts.
         fold: The part that validates, from 0. A sweep trains every fold unless it is given one.
+        crowds_as_objects: Whether annotations with `iscrowd` are trained on and scored like any other.
         augment: The augmentation of training images. Unset: none.
         shuffle_seed: Decides the order of the training images and their augmentation.
         classes: The class of each label, where a trained model has fixed them. Unset: the data set's classes.
@@ -87,6 +88,7 @@ class DetectionDataModule(pl.LightningDataModule, RemembersArguments):
         group_by: str | None = None,
         folds: FoldCount | None = None,
         fold: Whole | None = None,
+        crowds_as_objects: bool = False,
         *,
         augment: Augment | None = None,
         shuffle_seed: Whole = 0,
@@ -132,6 +134,7 @@ class DetectionDataModule(pl.LightningDataModule, RemembersArguments):
             group_by=group_by,
             folds=folds,
             fold=fold,
+            crowds_as_objects=crowds_as_objects,
             need_images=need_images,
             held_out=held_out,
             trained_on=trained_on,
