@@ -3,7 +3,7 @@
 PIXELS = 178_000_000  # of an image
 BOXES = 10_000  # of an image
 JSON_BYTES = 8 * 10**9
-XML_BYTES = 16 * 10**6
+LABEL_BYTES = 16 * 10**6  # of one image's XML or text file
 NAME_BYTES = 1024  # of an image's id or file name
 FILES = 5_000_000  # below data.root
 INPUT_SIDE = 4096

@@ -1,15 +1,16 @@
 """Turns what the user typed into overrides that Hydra accepts, and checks the sweeps among them."""
 
+import json
 import math
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import cast
 
+import yaml
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep, ValueType
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from yaml import YAMLError
 
 from ssd_lightning import limits
 from ssd_lightning.config import label
@@ -17,6 +18,9 @@ from ssd_lightning.errors import UserError, listing
 
 FILE_PREFIX = "file-"  # of the choices that stand for a YAML file given by its path
 _PATH_KEYS = ("out", "checkpoint", "detections", "image", "data.root", "data.images", "data.annotations")
+_QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
+_QUOTED_OR_BARE_TEXT = re.compile(rf"""{_QUOTED}|[^\s,\[\](){{}}'"](?:[^,\[\](){{}}'"]*[^\s,\[\](){{}}'"])?""")
+_QUOTED_KEY = re.compile(rf"[{{,]\s*(?:{_QUOTED})\s*:")
 
 
 def for_hydra(argument: str, groups: Collection[str], sweeping: bool) -> str:
@@ -38,7 +42,30 @@ def for_hydra(argument: str, groups: Collection[str], sweeping: bool) -> str:
         if value != "null" and not re.fullmatch(r"""(['"]).*\1""", value):
             several = sweeping and name != "out" and not Path(value).exists()
             value = ",".join(map(quoted, value.split(",") if several else [value]))
+    elif value.startswith("{") and (not value.isascii() or _QUOTED_KEY.search(value)):
+        value = _with_any_keys(name, value)
+    elif not value.isascii() and "${" not in value:  # Hydra's grammar takes letters such as é only in quotes
+        value = _QUOTED_OR_BARE_TEXT.sub(lambda text: _quoted_if_needed(text[0]), value)
     return f"++{name}={value}"
+
+
+def _quoted_if_needed(text: str) -> str:
+    return text if text.isascii() or text[0] in "'\"" else quoted(text)
+
+
+def _with_any_keys(name: str, value: str) -> str:
+    """Returns maps of text as interpolations that build them, since Hydra's grammar has only ASCII words for keys."""
+    try:
+        maps = yaml.load(f"[{value}]", yaml.BaseLoader)
+    except yaml.YAMLError:
+        raise UserError(f"{name}={value} cannot be parsed: write it like {{new:[old,other]}}.") from None
+
+    def escape(found: re.Match[str]) -> str:
+        return f"\\u{ord(found[0][-1]):04x}"
+
+    # With these signs written as JSON's escapes, nothing in the text means anything to OmegaConf.
+    texts = [re.sub(r"""\\[\\"]|['$]""", escape, json.dumps(each, ensure_ascii=False)) for each in maps]
+    return ",".join("\"${oc.create:'" + text.replace('"', '\\"') + "'}\"" for text in texts)
 
 
 def quoted(text: str) -> str:
@@ -55,7 +82,7 @@ def listed_values(key: str, text: str) -> list[str]:
     """Returns the comma-separated values in `text`, each as a sweep's table shows it."""
     try:
         return [label(value) for value in OmegaConf.to_container(OmegaConf.create(f"[{text}]")) or []]
-    except (YAMLError, OmegaConfBaseException):
+    except (yaml.YAMLError, OmegaConfBaseException):
         raise UserError(f"{key}={text} cannot be parsed: write the values as they were swept.") from None
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -11,11 +12,11 @@ import numpy as np
 from pydantic import Field
 
 from ssd_lightning.data.archives import Archive
-from ssd_lightning.data.classes import ClassSelection
-from ssd_lightning.data.dataset_files import DatasetFiles
+from ssd_lightning.data.classes import ClassSelection, stated_ids
+from ssd_lightning.data.dataset_files import DatasetFiles, ImageEntries
 from ssd_lightning.data.generated import generated_set
 from ssd_lightning.data.groups import check_group_by
-from ssd_lightning.data.layout import WHOLE_SET
+from ssd_lightning.data.layout import WHOLE_SET, split_in_name
 from ssd_lightning.data.records import Records, concatenate
 from ssd_lightning.data.signatures import image_hashes
 from ssd_lightning.data.splitting import FoldCount, SplitOptions, Splitter, check_folds
@@ -60,6 +61,7 @@ class Catalog:
         group_by: str | None = None,
         folds: FoldCount | None = None,
         fold: Whole | None = None,
+        crowds_as_objects: bool = False,
         *,
         need_images: bool = True,
         held_out: Sequence[int] = (),
@@ -72,6 +74,8 @@ class Catalog:
         self._files = DatasetFiles(self.root, _absolute(images), _absolute(annotations), need_images)
         self._split_options = SplitOptions(holdout, fraction, seed, group_by, folds, fold or 0, held_out, trained_on)
         self._records: dict[str, Records] = {}
+        self._crowds_as_objects = crowds_as_objects
+        self._split_notes: list[str] = []
         self.problems = self._files.problems
 
         reader = self._files.reader
@@ -80,6 +84,10 @@ class Catalog:
             "val": self._resolve_names("val", val),
             "test": self._resolve_names("test", test),
         }
+        if train == "train" and not self._splits_by_role["train"]:
+            self._infer_splits(
+                [role for role, name in (("train", train), ("val", val), ("test", test)) if name == role]
+            )
         if folds:
             self._splits_by_role["train"] += self._splits_by_role["val"]
             self._splits_by_role["val"] = []
@@ -88,7 +96,9 @@ class Catalog:
         self.has_splits = reader.splits != [WHOLE_SET]
         self.scoring = reader.scoring
 
-        self._stated_categories = dict(reader.categories)
+        self._stated_categories: dict[str, int | None] = {}
+        for categories in reader.categories.values():  # where splits number a class differently, the first decides
+            self._stated_categories = categories | self._stated_categories
         selection = ClassSelection(keep, drop, merge or {}, case_sensitive)
         self._renames, self.categories = selection.apply(self._stated_categories, self.problems)
         if not self.categories:
@@ -130,7 +140,7 @@ class Catalog:
             for name, records in self._records.items()
         )
         classes = "1 class" if len(self.categories) == 1 else f"{len(self.categories)} classes"
-        notes = [f"{self.root}: {sizes} images; {classes}."]
+        notes = [f"{self.root}: {sizes} images; {classes}.", *self._split_notes]
         if "val" in self._records and self.holds_out:
             notes.append("The validation images are held out of the training split.")
         notes += self._trained_on_notes()
@@ -145,7 +155,26 @@ class Catalog:
             present = set(records.present_classes)
             absent = [category for category in self.categories if category not in present]
             self.problems.add_names(f"Classes with no object in {name}", absent)
+        if "train" in self._records:
+            self._report_untrained_classes(self._records["train"])
         return notes + self.problems.notes()
+
+    def image_entries(self, name: str) -> list[ImageEntries]:
+        """Returns the ids and names by which the label files refer to a split's images, among others."""
+        return [self._files.entries[split] for split in self._sources(name)]
+
+    def category_ids(self, name: str) -> dict[int, tuple[str, str | None]]:
+        """Returns, for each category id of a split's own files, its stated name and its class here, if it is kept."""
+        numbered = stated_ids(self._stated_categories)
+        for split in self._sources(name)[::-1]:
+            own = {category: id_ for category, id_ in self._files.reader.categories[split].items() if id_ is not None}
+            numbered = {category: id_ for category, id_ in numbered.items() if id_ not in own.values()} | own
+        return {id_: (category, self._renames.get(category)) for category, id_ in numbered.items()}
+
+    def renumbers_classes(self, name: str) -> bool:
+        """Returns whether a split's own files give some class another id than the data set's first split does."""
+        own = (self._files.reader.categories[split].items() for split in self._sources(name))
+        return any(self._stated_categories.get(category, id_) != id_ for category, id_ in chain(*own))
 
     def fingerprint(self, *names: str) -> str:
         """Returns a digest that changes with the labels of these splits, and with the content of their images."""
@@ -186,7 +215,44 @@ class Catalog:
             return self._read_role(name)
         return self._read(self._resolve_names("split", name))
 
+    def _sources(self, name: str) -> list[str]:
+        """Returns the splits of the files from which `split(name)` takes its images."""
+        if name == "val" and self.holds_out:
+            name = "train"
+        return self._splits_by_role[name] if name in self._splits_by_role else self._resolve_names("split", name)
+
+    def _infer_splits(self, roles: Sequence[str]) -> None:
+        """Fills those of these roles that no split is named for, where the names leave one sensible reading."""
+        named = set(chain(*self._splits_by_role.values()))
+        for role in roles:
+            if not self._splits_by_role[role]:
+                self._take_as(role, [split for split in self._files.splits_containing(role) if split not in named])
+        spare = set(self._files.reader.splits) - set(chain(*self._splits_by_role.values()))
+        if not self._splits_by_role["train"] and len(spare) == 1 and not split_in_name(min(spare).rpartition("/")[2]):
+            self._take_as("train", list(spare))
+
+    def _take_as(self, role: str, splits: list[str]) -> None:
+        self._splits_by_role[role] = splits
+        if splits:
+            self._split_notes.append(f"No split is called {role}, so data.{role} is taken to be {listing(splits)}.")
+
+    def _report_untrained_classes(self, train: Records) -> None:
+        trained = set(train.select_objects(~(train.difficult | train.crowd)).present_classes)
+        untrained = [name for name in train.present_classes if name not in trained]
+        crowds = set(train.select_objects(~train.difficult).present_classes)
+        self.problems.add_names(
+            "Classes that are never trained on, because all their objects have iscrowd=1, as CVAT's masks do. "
+            "Add data.crowds_as_objects=true to train on them",
+            [name for name in untrained if name in crowds],
+        )
+        self.problems.add_names(
+            "Classes that are never trained on, because all their objects are marked difficult",
+            [name for name in untrained if name not in crowds],
+        )
+
     def _select_classes(self, records: Records) -> Records:
+        if self._crowds_as_objects:
+            records = replace(records, crowd=np.zeros_like(records.crowd))
         return records.with_classes(list(self.categories), self._renames)
 
     def _trained_on_notes(self) -> Iterator[str]:

@@ -1,5 +1,8 @@
 """Choosing the classes to train on, from the class names in the label files."""
 
+import json
+import re
+import shlex
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -54,23 +57,32 @@ def _refuse_case_variants(names: Iterable[str]) -> None:
         spellings[name.replace(" ", "").casefold()].append(name)
     for variants in spellings.values():
         if len(variants) > 1:
-            merge = f"'data.merge={{{variants[-1]}:[{','.join(variants[:-1])}]}}'"
+            *others, kept = map(_as_typed, variants)
+            merge = shlex.quote(f"data.merge={{{kept}:[{','.join(others)}]}}")
             raise UserError(
                 f"The classes {listing(map(repr, variants))} differ only in case: "
                 f"join them with {merge}, or keep them apart with data.case_sensitive=true."
             )
 
 
-def _assign_ids(stated: Mapping[str, int | None], renames: Mapping[str, str]) -> dict[str, int]:
-    """Returns the id of each new class, which for a merged class is the lowest id of its parts.
+def _as_typed(name: str) -> str:
+    """Returns a class name as it is typed in a setting: in quotes, unless it is a word that means nothing else."""
+    is_plain = re.fullmatch(r"[^\W\d]\w*", name) and name.lower() not in ("true", "false", "null", "inf", "nan")
+    return name if is_plain else json.dumps(name, ensure_ascii=False)
 
-    Classes that the files give no id are numbered from 1 in alphabetical order.
-    """
-    stated_ids = {name: number for number, name in enumerate(sorted(stated), 1)}
-    stated_ids |= {name: id_ for name, id_ in stated.items() if id_ is not None}
+
+def stated_ids(stated: Mapping[str, int | None]) -> dict[str, int]:
+    """Returns each class's id. Classes that the files give none are numbered from 1 in alphabetical order."""
+    ids = {name: number for number, name in enumerate(sorted(stated), 1)}
+    return ids | {name: id_ for name, id_ in stated.items() if id_ is not None}
+
+
+def _assign_ids(stated: Mapping[str, int | None], renames: Mapping[str, str]) -> dict[str, int]:
+    """Returns the id of each new class, which for a merged class is the lowest id of its parts."""
+    old_ids = stated_ids(stated)
     ids: dict[str, int] = {}
-    for name in sorted(renames, key=lambda name: stated_ids[name]):
-        id_ = stated_ids[name]
+    for name in sorted(renames, key=lambda name: old_ids[name]):
+        id_ = old_ids[name]
         if id_ in ids.values():  # each label file may number its categories itself, so two classes can share an id
             id_ = max(ids.values()) + 1
         ids.setdefault(renames[name], id_)

@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -13,13 +13,14 @@ from urllib.parse import unquote
 import numpy as np
 
 from ssd_lightning.data.images import IMAGE_SUFFIXES
-from ssd_lightning.data.layout import folder_of, split_in_path
+from ssd_lightning.data.layout import folder_of, split_in_path, stem_of
 from ssd_lightning.data.records import Records, text_column
 from ssd_lightning.errors import UserError, listing
 
 _IMAGE_FOLDERS = ("images", "jpegimages")
 _LIKELY_MASK_FOLDERS = ("masks", "trimaps", "segmentations", "labels")
 _MASK_FOLDER = re.compile(r"segmentation(class|object)", re.IGNORECASE)  # VOC's and CVAT's masks, named like the images
+_KNOWN_KINDS = ("image", ".xml", ".json", ".txt", ".csv", ".yaml", ".yml")
 _MISSING = ""
 
 
@@ -45,12 +46,13 @@ class _FolderRank(NamedTuple):
 class ImageFinder:
     """Matches labels to image files by name, whatever the case, extension and Unicode form.
 
-    Among files of the same name, it takes the one nearest to the labels.
+    Among files of the same name, it takes the one that is named exactly, and then the one nearest to the labels.
     """
 
     def __init__(self, root: Path, image_paths: Sequence[str]) -> None:
         is_mask_folder = cache(lambda folder: _MASK_FOLDER.match(Path(folder).name))
         images = [path for path in image_paths if not is_mask_folder(folder_of(path))]
+        self._root = str(root)
         self._by_stem: dict[str, tuple[str, ...]] = {}
         for path in images:
             stem = normalized_stem(path)
@@ -61,13 +63,19 @@ class ImageFinder:
 
     def find_paths(self, records: Records, one_file_per_image: bool) -> np.ndarray:
         """Returns a text column [N] of the images' paths, empty where an image is missing."""
-        references = _image_references(records, one_file_per_image)
+        return text_column(self._find(_image_references(records, one_file_per_image)))
+
+    def find_for_label_files(self, label_files: Sequence[str]) -> list[str]:
+        """Returns the path of the image that each label file is named after, or "" if that is missing."""
+        return self._find([_ImageReference(folder_of(path), stem_of(path), "") for path in label_files])
+
+    def _find(self, references: list[_ImageReference]) -> list[str]:
         candidates = [self._best_candidates(reference) for reference in references]
         paths = _resolve_ties(references, candidates)
         paths = self._drop_other_splits(references, paths)
         if self._names_repeat:
             paths = _drop_strays(references, paths)
-        return text_column(self._resolve_shared_images(references, paths))
+        return self._resolve_shared_images(references, paths)
 
     def _best_candidates(self, reference: _ImageReference) -> Sequence[str]:
         """Returns the files of the right name that rank highest, with at most one from each folder."""
@@ -78,11 +86,22 @@ class ImageFinder:
                 continue
             if len(paths) == 1:
                 return paths
+            if exact := self._stated_exactly(reference, paths):
+                return exact
             ranks = {path: self._rank(reference, path) for path in paths}
             best_rank = max(ranks.values())
             first_by_folder = {folder_of(path): path for path in reversed(paths) if ranks[path] == best_rank}
             return list(first_by_folder.values())
         return ()
+
+    def _stated_exactly(self, reference: _ImageReference, paths: Sequence[str]) -> list[str]:
+        """Returns the file to which a stated path with folders leads, from the label file's folder or from the root."""
+        stated = reference.stated_path.replace("\\", "/")
+        if reference.label_stem or "/" not in stated.removeprefix("./"):
+            return []
+        starts = folder_of(reference.label_location), self._root
+        literal = [os.path.normpath(os.path.join(start, stated)) for start in starts]  # noqa: PTH118
+        return [path for path in literal if path in paths][:1]
 
     def _drop_other_splits(self, references: list[_ImageReference], paths: list[str]) -> list[str]:
         """Drops the files in another split's folder, which are different images unless the labels name that folder."""
@@ -91,7 +110,7 @@ class ImageFinder:
             image_split = self._split_of(folder_of(path))
             if not image_split or self._split_of(reference.label_location) in image_split:
                 return True
-            return _common_parent_folders(reference.stated_path, path) > 0
+            return common_parent_folders(reference.stated_path, path) > 0
 
         kept = [
             path if is_in_own_split(reference, path) else _MISSING
@@ -128,17 +147,24 @@ class ImageFinder:
     def _rank(self, reference: _ImageReference, path: str) -> tuple[int, ...]:
         """Returns a sort key that is higher the more likely `path` is the image that the labels mean."""
         folder = self._folder_rank(reference.label_location, folder_of(path))
-        has_stated_suffix = reference.stated_path.strip().casefold().endswith(path[path.rfind(".") :].casefold())
+        # A label file such as a.png.xml states its image's extension in its own name.
+        own_suffix = reference.label_stem[reference.label_stem.rfind(".") :].lower()
+        named = reference.label_stem if own_suffix in IMAGE_SUFFIXES else reference.stated_path
+        has_stated_suffix = named.strip().casefold().endswith(path[path.rfind(".") :].casefold())
         in_own_split = self._split_of(folder_of(path)) in ("", self._split_of(reference.label_location))
+        name = path[path.rfind(os.sep) + 1 :]
+        stated_name = reference.stated_path.strip().replace("\\", "/").rpartition("/")[2]
         return (
             folder.not_masks,
             in_own_split and has_stated_suffix,
             folder.same_folder,
-            _common_parent_folders(reference.stated_path, path),
+            common_parent_folders(reference.stated_path, path),
             folder.same_split,
             folder.common_prefix,
             folder.common_parts,
             folder.named_for_images,
+            reference.label_stem in (name, stem_of(path)),
+            name == stated_name,
         )
 
     def _compute_folder_rank(self, label_location: str, folder: str) -> _FolderRank:
@@ -157,11 +183,22 @@ class ImageFinder:
 
 def normalized_stem(path: str) -> str:
     """Returns a file's name without its folder or image extension, in lower case and in one Unicode form."""
-    name = path[max(path.rfind("/"), path.rfind("\\")) + 1 :].strip().casefold()
+    name = path[max(path.rfind("/"), path.rfind("\\")) + 1 :].strip()
     if not name.isascii():
-        name = unicodedata.normalize("NFC", name)
+        # Under an ASCII locale the name holds UTF-8's raw bytes, which this turns into letters.
+        name = unicodedata.normalize("NFC", name.encode(errors="surrogateescape").decode(errors="surrogateescape"))
+    name = name.casefold()
     dot = name.rfind(".")
     return name[:dot] if name[dot:] in IMAGE_SUFFIXES else name
+
+
+def refuse_unknown_image_format(missing_names: Iterable[str], files: Mapping[str, list[str]]) -> None:
+    """Raises a `UserError` if images that seem missing are among the `files`, in a format that is not read."""
+    names = set(map(normalized_stem, missing_names))
+    for suffix, paths in files.items():
+        for path in paths if suffix not in _KNOWN_KINDS else ():
+            if not names.isdisjoint([normalized_stem(path), normalized_stem(stem_of(path))]):
+                raise UserError(f"{path} is not in an image format that is read: convert the images to PNG or TIFF.")
 
 
 def _image_references(records: Records, one_file_per_image: bool) -> list[_ImageReference]:
@@ -213,7 +250,7 @@ def _drop_strays(references: list[_ImageReference], paths: list[str]) -> list[st
     ]
 
 
-def _common_parent_folders(stated_path: str, path: str) -> int:
+def common_parent_folders(stated_path: str, path: str) -> int:
     """Returns how many folders the two paths agree on, counting upwards from the file."""
 
     def parents(text: str) -> list[str]:

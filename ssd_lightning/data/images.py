@@ -4,6 +4,7 @@ Pillow identifies each file and gives its size and orientation, except that tiff
 bands Pillow lacks. A decoder only ever supplies the stored samples: `ImageHeader` turns them, and `to_rgb` maps them.
 """
 
+import io
 import math
 import struct
 from collections.abc import Iterator
@@ -204,21 +205,24 @@ def _has_deep_colour(image: Image.Image) -> bool:
 
 def _decode_jpeg(content: bytes, flags: int) -> np.ndarray:
     """Decodes with OpenCV, which gives the same pixels as Pillow in a fifth less time."""
+    flags |= cv2.IMREAD_IGNORE_ORIENTATION
+    pixels = cv2.imdecode(np.frombuffer(content, np.uint8), flags)
+    if pixels is None and _lacks_only_its_end(content):
+        pixels = cv2.imdecode(np.frombuffer(content + _JPEG_END, np.uint8), flags)
+    if pixels is None:
+        raise OSError("it is cut off or damaged")
+    return pixels
 
-    def decode(data: bytes, flags: int) -> np.ndarray | None:
-        return cv2.imdecode(np.frombuffer(data, np.uint8), flags | cv2.IMREAD_IGNORE_ORIENTATION)
 
-    if (pixels := decode(content, flags)) is not None:
-        return pixels
-    # The end marker may be missing. If no more than that is lost, whatever stands in for the rest changes no pixel
-    # outside the last block.
-    ended, padded = (decode(content + filler + _JPEG_END, cv2.IMREAD_COLOR_RGB) for filler in (b"", b"\x55" * 256))
-    if ended is not None and padded is not None:
-        differs = ended != padded
-        differs[-_JPEG_BLOCK:, -_JPEG_BLOCK:] = False
-        if not differs.any() and (pixels := decode(content + _JPEG_END, flags)) is not None:
-            return pixels
-    raise OSError("it is cut off or damaged")
+def _lacks_only_its_end(jpeg: bytes) -> bool:
+    """Returns whether what stands in for the lost bytes of a JPEG changes no pixel outside its last block."""
+    try:
+        ended, padded = (np.array(Image.open(io.BytesIO(jpeg + end))) for end in (_JPEG_END, b"\x55" * 256 + _JPEG_END))
+    except OSError:
+        return False
+    differs = ended != padded
+    differs[-_JPEG_BLOCK:, -_JPEG_BLOCK:] = False
+    return not differs.any()
 
 
 def _read_tiff(page: tifffile.TiffPage, header: ImageHeader, path: Path) -> np.ndarray:

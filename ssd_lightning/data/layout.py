@@ -12,7 +12,7 @@ from ssd_lightning.errors import UserError
 
 WHOLE_SET = "all"  # the name of the only split of a data set that is not divided
 _SPLIT_NAME = re.compile(
-    r"(?<![a-z])(?P<split>trainval|train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)"
+    r"(?<![a-z])(?P<split>trainval|train(?:ing)?|val(?:id(?:ation|ate)?)?|test(?:ing)?)"
     r"(?:set|data)?(?P<year>\d{4})?(?![a-z])"
 )
 
@@ -66,6 +66,25 @@ def folder_of(path: str) -> str:
     return path[: path.rfind(os.sep)]
 
 
+def stem_of(path: str) -> str:
+    """Returns a file's name without its folder and its extension."""
+    name = path[path.rfind(os.sep) + 1 :]
+    return name.rpartition(".")[0] or name
+
+
+def system_name(text: str) -> str:
+    """Returns a file name that labels state as the system would list it. An ASCII locale lists UTF-8's raw bytes."""
+    return text if text.isascii() else os.fsdecode(encode_name(text))
+
+
+def encode_name(text: str) -> bytes:
+    """Returns a name in the file system's encoding, or in UTF-8 if that encoding lacks some of its letters."""
+    try:
+        return os.fsencode(text)
+    except UnicodeEncodeError:
+        return text.encode(errors="surrogateescape")
+
+
 def split_in_path(path: str, root: Path, exactly: bool = False) -> str | None:
     """Returns the split that a path below `root` names, such as `train` or `val2017`, or None.
 
@@ -78,6 +97,15 @@ def split_in_path(path: str, root: Path, exactly: bool = False) -> str | None:
     if not exactly:
         splits += [split_in_name(part) for part in parts]
     return next(filter(None, splits), None)
+
+
+def in_different_splits(first: str, second: str) -> bool:
+    """Returns whether the folders of two files both name a split, and not the same one."""
+    first_split, second_split = (
+        next(filter(None, (split_in_name(folder, exactly=True) for folder in re.split(r"[/\\]", path)[-2::-1])), "")
+        for path in (first, second)
+    )
+    return not (first_split in second_split or second_split in first_split)
 
 
 def split_in_name(name: str, exactly: bool = False) -> str | None:

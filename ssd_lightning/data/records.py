@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ssd_lightning import limits
+from ssd_lightning.data.layout import encode_name
 from ssd_lightning.errors import UserError
 from ssd_lightning.structures import Targets
 
@@ -138,9 +139,11 @@ class Records(Sequence[Record]):
 
     def select_objects(self, keep: np.ndarray) -> "Records":
         """Returns all the images, with the objects that a mask [G] keeps."""
-        if keep.all():
-            return self
-        return replace(self, **{name: getattr(self, name)[keep] for name in ("image", *_OBJECT_COLUMNS)})
+        return self if keep.all() else self.take_objects(keep)
+
+    def take_objects(self, rows: np.ndarray) -> "Records":
+        """Returns all the images, with the objects in these rows, which must be in the order of their images."""
+        return replace(self, **{name: getattr(self, name)[rows] for name in ("image", *_OBJECT_COLUMNS)})
 
     def with_classes(self, classes: Sequence[str], renames: Mapping[str, str] | None = None) -> "Records":
         """Returns the records with labels that index `classes`, and without the objects of any other class.
@@ -171,7 +174,7 @@ class Records(Sequence[Record]):
 
 def text_column(texts: Sequence[str], label_file: Path | None = None) -> np.ndarray:
     """Returns the texts as an array of bytes. Texts that come from a `label_file` are checked for their length."""
-    encoded = [os.fsencode(text) for text in texts]
+    encoded = [encode_name(text) for text in texts]
     if label_file and max(map(len, encoded), default=0) > limits.NAME_BYTES:
         raise UserError(
             f"{label_file} has an id or file name past the limit of {limits.NAME_BYTES:,} bytes: shorten it."

@@ -4,6 +4,7 @@ import shutil
 import socket
 import tarfile
 import zipfile
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,18 @@ import pytest
 from ssd_lightning import UserError
 from ssd_lightning.data import Catalog
 from ssd_lightning.data.archives import Archive
-from tests.helpers import TINY, metrics, serving, snapshot, table, voc_object, write_coco, write_image, write_voc
+from tests.helpers import (
+    composed,
+    TINY,
+    metrics,
+    serving,
+    snapshot,
+    table,
+    voc_object,
+    write_coco,
+    write_image,
+    write_voc,
+)
 
 
 def of_classes(root, *names):
@@ -41,6 +53,20 @@ def test_names_that_differ_in_spacing_are_one_class_and_in_case_must_be_settled(
     ssd("data", "data.root=cased", remedy, "out=joined")
     ssd("data", "data.root=cased", "data.case_sensitive=true", "out=apart")
     assert [metrics(out)["classes"] for out in ("joined", "apart")] == [1, 2]
+
+
+@pytest.mark.parametrize("name", ["écrou", "true", 'it\'s a (1/2) nut: $5, \\ "y"'])
+def test_the_suggested_merge_runs_as_printed_whatever_the_names(tmp_path, name):
+    root = of_classes(tmp_path, name, name.upper())
+    with pytest.raises(UserError, match="differ only in case") as error:
+        Catalog(root)
+    [remedy] = shlex.split(str(error.value).partition("join them with ")[2].partition(", or keep them")[0])
+    assert composed(remedy)["data"]["merge"] == {name: [name.upper()]}
+
+
+def test_text_with_accents_needs_no_quotes():
+    data = composed("data.keep=[écrou, clé à molette,'é, è',vis]", "data.train=entraînement")["data"]
+    assert (data["keep"], data["train"]) == (["écrou", "clé à molette", "é, è", "vis"], "entraînement")
 
 
 def test_files_that_number_their_categories_differently_agree_by_name(tmp_path):

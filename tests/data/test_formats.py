@@ -13,22 +13,21 @@ from ssd_lightning.data.records import Records, text_column
 from ssd_lightning.errors import UserError
 
 
-class OneBoxReader:
+class OneBoxReader(formats.LabelReader):
     """A made-up format: each image has a NAME.box file with `x1 y1 x2 y2`."""
 
     format_name = "one-box text"
     one_file_per_image = True
 
     def __init__(self, paths):
-        self.paths = self.unread_files = paths
-        self.splits, self.categories, self.scoring = [WHOLE_SET], {"dog": None}, "coco"
+        self.paths = self.label_files = paths
+        self.splits, self.categories, self.scoring = [WHOLE_SET], {WHOLE_SET: {"dog": None}}, "coco"
 
     @classmethod
     def detect(cls, candidates, problems):
         return cls(candidates.files[".box"]) if candidates.files[".box"] else None
 
     def read(self, split):
-        self.unread_files = []
         count = len(self.paths)
         columns = {
             "ids": text_column([Path(path).stem for path in self.paths]),
@@ -46,7 +45,7 @@ class OneBoxReader:
 def test_a_new_format_needs_only_a_reader_and_gets_the_same_checks(tmp_path, monkeypatch):
     Image.new("RGB", (40, 30)).save(tmp_path / "a.png")
     (tmp_path / "a.box").write_text("5 5 50 20")
-    with pytest.raises(UserError, match="no VOC XML or COCO JSON files"):
+    with pytest.raises(UserError, match="no labels in a known format"):
         Catalog(tmp_path)
     monkeypatch.setattr(formats, "READERS", [*formats.READERS, OneBoxReader])
     catalog = Catalog(tmp_path)

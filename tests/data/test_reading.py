@@ -134,9 +134,8 @@ def test_a_rotated_photos_boxes_cover_their_objects(tmp_path, orientation, drawn
     ("content", "message"),
     [
         ("<object>", "cannot be read as XML"),
-        ("<object><name>cat</name></object>", "without numbers"),
+        ("<object><name>cat</name><bndbox/></object>", "without numbers"),
         (voc_object((1, 1, "ten", 9)), "without numbers"),
-        (voc_object((1, 1, "nan", 9)), "not four numbers"),
         (voc_object((1, 1, 9, 9), name=" "), "no <name>"),
     ],
 )

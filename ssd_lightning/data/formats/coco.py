@@ -4,15 +4,13 @@ VOC data that was converted to this format marks its difficult objects with `ign
 """
 
 import hashlib
-import mmap
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import chain
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+import hotcoco
 import msgspec
 import numpy as np
 import xxhash
@@ -20,10 +18,12 @@ import xxhash
 from ssd_lightning import limits
 from ssd_lightning.data.checks import Problems
 from ssd_lightning.data.formats.fields import parse_class_name, parse_flag, parse_positive, parse_sizes
-from ssd_lightning.data.formats.reader import LabelCandidates
+from ssd_lightning.data.formats.label_files import memory_mapped
+from ssd_lightning.data.formats.reader import LabelCandidates, LabelReader
+from ssd_lightning.data.formats.shapes import NO_BOX, box_around_points, box_around_rotated
 from ssd_lightning.data.index import Arrays, load_or_compute
 from ssd_lightning.data.layout import WHOLE_SET, split_in_path
-from ssd_lightning.data.records import Records, Scoring, text_column
+from ssd_lightning.data.records import Records, text_column
 from ssd_lightning.errors import UserError, listing
 from ssd_lightning.files import read_json
 
@@ -31,6 +31,7 @@ _OTHER_TASK_PREFIXES = ("captions_", "person_keypoints_", "image_info_", "panopt
 _IMAGES_KEY_PATTERNS = [
     re.compile(re.escape('"images"'.encode(encoding)[:-1]) + rb"[\0\s\":]+\[") for encoding in ("utf-8", "utf-16-le")
 ]
+_OTHER_FORMATS_SUFFIXES = (".xml", ".yaml", ".yml", ".data", ".txt")
 _ANNOTATIONS_PER_CHUNK = 20_000  # only so many are Python objects at a time, which bounds the memory
 _ImageId = int | float | str
 
@@ -40,6 +41,17 @@ class _JsonImage(msgspec.Struct, gc=False):
     file_name: str | None = None
     width: Any = None
     height: Any = None
+    coco_url: msgspec.Raw = msgspec.Raw(b"null")
+    path: msgspec.Raw = msgspec.Raw(b"null")
+    filename: msgspec.Raw = msgspec.Raw(b"null")
+
+    @property
+    def stated_path(self) -> str:
+        """LVIS has only `coco_url`, and some converters use other keys."""
+        if self.file_name:
+            return self.file_name
+        others = map(msgspec.json.decode, (self.filename, self.path, self.coco_url))
+        return next((other for other in others if other and isinstance(other, str)), "")
 
 
 class _JsonCategory(msgspec.Struct):
@@ -51,7 +63,9 @@ class _JsonCategory(msgspec.Struct):
 class _JsonAnnotation(msgspec.Struct, gc=False):
     image_id: _ImageId
     category_id: int
-    bbox: tuple[float, ...] | None = None
+    bbox: tuple[float | None, ...] | None = None  # None stands for NaN and Infinity too
+    segmentation: msgspec.Raw = msgspec.Raw(b"null")  # decoded only if there is no box
+    attributes: Any = None
     area: Any = None
     iscrowd: Any = None
     ignore: Any = None
@@ -68,22 +82,21 @@ def from_xywh(boxes: np.ndarray) -> np.ndarray:
     return np.concatenate([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], axis=1)
 
 
-class COCOReader:
+class COCOReader(LabelReader):
     """The `LabelReader` for COCO. A split is named by its JSON file, or by a folder above that."""
 
     format_name: ClassVar[str] = "COCO JSON"
-    one_file_per_image: ClassVar[bool] = False
 
     def __init__(self, root: Path, json_files: list[str]) -> None:
         self._files = _find_splits(root, json_files)
         self.splits = sorted(self._files)
-        self.categories: dict[str, int | None] = {}
-        self.scoring: Scoring = "coco"
-        self.unread_files = json_files
+        self.categories = {}
+        self.scoring = "coco"
+        self.label_files = json_files
 
     @classmethod
     def detect(cls, candidates: LabelCandidates, problems: Problems) -> Self | None:
-        if candidates.path.is_file():
+        if candidates.path.is_file() and candidates.path.suffix.lower() not in _OTHER_FORMATS_SUFFIXES:
             return cls(candidates.path, [str(candidates.path)])
         json_files = [path for path in candidates.files[".json"] if _is_instances_file(Path(path))]
         return cls(candidates.root, json_files) if json_files else None
@@ -100,8 +113,7 @@ class COCOReader:
         columns = load_or_compute(path, digest, lambda: _parse_file(path))
         category_ids = columns.pop("category_ids").tolist()
         records = Records.from_columns(columns)
-        self.unread_files = [other for other in self.unread_files if other not in paths]
-        self.categories = dict(zip(records.classes, category_ids, strict=True)) | self.categories
+        self.categories[split] = dict(zip(records.classes, category_ids, strict=True))
         if (records.difficult & ~records.crowd).any():
             self.scoring = "voc"
         return records
@@ -122,23 +134,14 @@ def _is_instances_file(path: Path) -> bool:
     """Returns whether the file has a list of images. A search finds that long before a parser would."""
     if path.name.startswith(_OTHER_TASK_PREFIXES):
         return False
-    with _memory_mapped(path) as content:
+    with memory_mapped(path) as content:
         return any(pattern.search(content) for pattern in _IMAGES_KEY_PATTERNS)
-
-
-@contextmanager
-def _memory_mapped(path: Path) -> Iterator[Any]:
-    try:
-        with path.open("rb") as file:
-            yield mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
-    except OSError as error:
-        raise UserError(f"{path} cannot be opened ({error.strerror}): restore it or remove it.") from None
 
 
 def _parse_file(path: Path) -> Arrays:
     """Returns the columns of `Records` for a JSON file, and the `category_ids` of its classes."""
     try:
-        with _memory_mapped(path) as content:
+        with memory_mapped(path) as content:
             try:
                 file = msgspec.json.decode(content, type=_JsonFile, strict=False)
             except msgspec.ValidationError:
@@ -153,8 +156,9 @@ def _parse_file(path: Path) -> Arrays:
 
 def _to_columns(path: Path, file: _JsonFile) -> Arrays:
     # The images are sorted because COCO's evaluation breaks ties between scores by image id.
-    images = sorted(file.images, key=lambda image: (isinstance(image.id, str), image.id))
-    ids = [_id_text(image.id) for image in images]
+    distinct = {(image.id, image.stated_path): image for image in file.images}  # some tools repeat an image's entry
+    images = sorted(distinct.values(), key=lambda image: (isinstance(image.id, str), image.id))
+    ids = [id_text(image.id) for image in images]
     image_indices: dict[_ImageId, int] = {image_id: index for index, image_id in enumerate(ids)}
     if len(image_indices) < len(images):
         raise UserError(f"{path} gives two images the same id: give each its own.")
@@ -167,7 +171,7 @@ def _to_columns(path: Path, file: _JsonFile) -> Arrays:
     return objects | {
         "ids": text_column(ids, path),
         "label_files": text_column([str(path)]).repeat(len(ids)),
-        "image_files": text_column([image.file_name or "" for image in images], path),
+        "image_files": text_column([image.stated_path for image in images], path),
         "sizes": parse_sizes([(image.width, image.height) for image in images]),
         "labels": np.array([classes.index(name) for name in used_names], dtype=int)[used_index],
         "classes": np.array(classes, dtype=str),
@@ -190,20 +194,45 @@ def _parse_annotations(path: Path, raw: list[msgspec.Raw], image_indices: dict[_
     entries = msgspec.json.decode(b"[" + b",".join(raw) + b"]", type=list[_JsonAnnotation], strict=False)
     for entry in entries:
         if entry.image_id not in image_indices:
-            entry.image_id = _id_text(entry.image_id)
+            entry.image_id = id_text(entry.image_id)
             if entry.image_id not in image_indices:
                 raise UserError(f"{path} labels image {entry.image_id}, which it does not list: add it to images.")
         if entry.bbox and len(entry.bbox) != 4:
             raise UserError(f"{path} has a bbox in image {entry.image_id} that is not four numbers: correct it.")
-    boxes = np.fromiter(chain.from_iterable([entry.bbox or (0, 0, 0, 0) for entry in entries]), float)
+    boxes = from_xywh(np.array([entry.bbox or NO_BOX for entry in entries], dtype=float).reshape(-1, 4))
+    for row in np.flatnonzero(~(np.abs(boxes[:, 2:] - boxes[:, :2]) > 0).any(axis=1)).tolist():
+        if segmentation := msgspec.json.decode(entries[row].segmentation):
+            boxes[row] = _box_around_segmentation(segmentation)
+    for row, entry in enumerate(entries):
+        if entry.bbox and isinstance(entry.attributes, dict):  # CVAT states a rotated box as it was before it turned
+            boxes[row] = box_around_rotated(boxes[row].tolist(), _rotation(entry.attributes))
     return {
         "image": np.array([image_indices[entry.image_id] for entry in entries], dtype=int),
-        "boxes": from_xywh(boxes.reshape(-1, 4)),
+        "boxes": boxes,
         "category_id": np.array([entry.category_id for entry in entries], dtype=int),
         "difficult": np.array([parse_flag(entry.ignore) for entry in entries], dtype=bool),
         "crowd": np.array([parse_flag(entry.iscrowd) for entry in entries], dtype=bool),
         "area": np.array([parse_positive(entry.area) for entry in entries], dtype=float),
     }
+
+
+def _rotation(attributes: dict[str, Any]) -> float:
+    """Returns CVAT's rotation in degrees. A user's own attribute of that name, such as "left", is none."""
+    rotation = attributes.get("rotation")
+    return rotation if type(rotation) in (int, float) else 0  # type: ignore[return-value]
+
+
+def _box_around_segmentation(segmentation: Any) -> Sequence[float]:
+    """Returns the box around a list of polygons or a run-length encoded mask, or `NO_BOX` if it is neither."""
+    try:
+        if isinstance(segmentation, dict):
+            x, y, width, height = hotcoco.mask.toBbox(segmentation).tolist()
+            return x, y, x + width, y + height
+        polygons = segmentation if isinstance(segmentation[0], list) else [segmentation]
+        coordinates = np.concatenate([np.array(polygon, dtype=float).ravel() for polygon in polygons]).tolist()
+    except (KeyError, TypeError, ValueError):
+        return NO_BOX
+    return box_around_points(coordinates[::2], coordinates[1::2])
 
 
 def _parse_categories(
@@ -231,7 +260,7 @@ def _parse_categories(
     return ids, [names[id_] for id_ in used_ids]
 
 
-def _id_text(image_id: _ImageId) -> str:
+def id_text(image_id: _ImageId) -> str:
     """Returns an id as text, so that 7, 7.0 and "7" name the same image."""
     if isinstance(image_id, float) and image_id.is_integer():
         image_id = int(image_id)

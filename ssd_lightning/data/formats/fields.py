@@ -6,12 +6,25 @@ from typing import Any
 
 import numpy as np
 
+from ssd_lightning import limits
+from ssd_lightning.errors import UserError
+
 
 def parse_class_name(name: object) -> str:
     """Returns the name without stray spaces, and with its accents in one Unicode form."""
     text = "" if name is None else str(name)
     words = text.replace("\u200b", "").split()  # a zero-width space, which `split` does not see
     return unicodedata.normalize("NFC", " ".join(words))
+
+
+def require_class_name(name: object, path: str) -> str:
+    """Returns a class name that the file at `path` states, and refuses one that is missing or garbled."""
+    text = parse_class_name(name)
+    if not 0 < len(text) <= limits.NAME_BYTES:
+        raise UserError(f"{path} has a class whose name is missing or too long: give it one.")
+    if "\ufffd" in text:
+        raise UserError(f"{path} is not saved as Unicode, so the class {text!r} is garbled: save it as UTF-8.")
+    return text
 
 
 def parse_flag(flag: object) -> bool:

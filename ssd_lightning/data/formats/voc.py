@@ -1,22 +1,33 @@
 """The PASCAL VOC format: an XML file for each image, and optionally a text file that lists each split."""
 
+import math
 import os
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from lxml import etree
 
 from ssd_lightning import limits
 from ssd_lightning.data.checks import Problems
-from ssd_lightning.data.formats.fields import parse_class_name, parse_flag, parse_sizes
-from ssd_lightning.data.formats.reader import LabelCandidates
+from ssd_lightning.data.formats.columns import LabelledImage, LabelledObject, to_columns
+from ssd_lightning.data.formats.fields import parse_class_name, parse_flag
+from ssd_lightning.data.formats.label_files import (
+    by_folder,
+    load_or_parse,
+    parse_each,
+    read_bytes,
+    read_lines,
+    splits_by_folder,
+)
+from ssd_lightning.data.formats.reader import LabelCandidates, LabelReader
+from ssd_lightning.data.formats.shapes import NO_BOX, box_around_points, box_around_rotated
 from ssd_lightning.data.image_finder import normalized_stem
-from ssd_lightning.data.index import Arrays, content_digest, load_or_compute
-from ssd_lightning.data.layout import WHOLE_SET, folder_of, split_in_name, split_in_path
-from ssd_lightning.data.records import Records, Scoring, text_column
+from ssd_lightning.data.layout import folder_of, split_in_name, split_in_path, stem_of, system_name
+from ssd_lightning.data.records import Records
 from ssd_lightning.errors import UserError
 
 _PARSER = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True)
@@ -31,24 +42,12 @@ class _SplitPart(NamedTuple):
     split_list: str | None  # a text file that says which of the XML files belong to the split; None for all
 
 
-class _XmlObject(NamedTuple):
-    name: str
-    corners: list[float]
-    difficult: bool
-
-
-class _XmlImage(NamedTuple):
-    file_name: str
-    size: tuple[str | None, str | None]
-    objects: list[_XmlObject]
-
-
 def from_devkit(boxes: np.ndarray) -> np.ndarray:
     """Returns continuous coordinates for the devkit's, which count pixels from 1 with both ends included."""
     return boxes - (1, 1, 0, 0)
 
 
-class VOCReader:
+class VOCReader(LabelReader):
     """The `LabelReader` for VOC. A split comes from a list, and is named like `VOC2007/trainval`, or from a folder."""
 
     format_name: ClassVar[str] = "VOC XML"
@@ -59,14 +58,14 @@ class VOCReader:
         self._problems = problems
         self._parts = _find_splits(root, xml_files, text_files)
         self.splits = sorted(self._parts)
-        self.categories: dict[str, int | None] = {}
-        self.scoring: Scoring = "voc"
-        self.unread_files = xml_files
+        self.categories = {}
+        self.scoring = "voc"
+        self.label_files = xml_files
 
     @classmethod
     def detect(cls, candidates: LabelCandidates, problems: Problems) -> Self | None:
         xml_files = []
-        for paths in _by_folder(candidates.files[".xml"]).values():
+        for paths in by_folder(candidates.files[".xml"]).values():
             if any(map(_is_voc_xml, paths[:20])):
                 xml_files += paths
         return cls(candidates.root, xml_files, candidates.root_files[".txt"], problems) if xml_files else None
@@ -75,13 +74,11 @@ class VOCReader:
         paths = []
         for xml_files, split_list in self._parts[split]:
             paths += self._listed_files(split_list, xml_files) if split_list else xml_files
-        contents = [_read_bytes(path) for path in paths]
-        digest = content_digest(os.fsencode("\0".join(paths)), *contents)
-        columns = load_or_compute((self._root, split), digest, lambda: _parse_files(paths, contents))
+        columns = load_or_parse(
+            (self._root, split), paths, lambda contents: to_columns(parse_each(paths, contents, _parse_xml))
+        )
         records = Records.from_columns(columns)
-        just_read = set(paths)
-        self.unread_files = [path for path in self.unread_files if path not in just_read]
-        self.categories |= dict.fromkeys(records.classes)
+        self.categories[split] = dict.fromkeys(records.classes)
         return records
 
     def _listed_files(self, split_list: str, xml_files: list[str]) -> list[str]:
@@ -92,10 +89,14 @@ class VOCReader:
         listed: list[str] = []
         missing = []
         for line in _read_split_list(split_list):
-            first_word = line.split()[0]  # some tools write boxes after the name
-            matches = by_stem.get(normalized_stem(line)) or by_stem.get(normalized_stem(first_word), [])
+            # A class's list has a flag after the name, and some tools write boxes there.
+            names = line, line.rsplit(maxsplit=1)[0], line.split()[0]
+            name = next((name for name in names if normalized_stem(name) in by_stem), line)
+            matches = by_stem.get(normalized_stem(name), [])
             if len(matches) > 1:
-                matches = [path for path in matches if f"/{Path(line).parent}/" in path] or matches
+                matches = [path for path in matches if f"/{Path(name).parent}/" in path] or matches
+                exact = Path(name).name, Path(name).stem
+                matches = [path for path in matches if stem_of(path) in exact] or matches
             listed += matches
             if not matches:
                 missing.append(f"{split_list} ({line})")
@@ -114,14 +115,8 @@ def _find_splits(root: Path, xml_files: list[str], text_files: list[str]) -> dic
             for name, split_list in devkits[devkit].items():
                 parts[f"{Path(devkit).name}/{name}"].append(_SplitPart(inside, split_list))
 
-    folders = _by_folder(xml_files)
-    folder_splits = {folder: split_in_path(folder, root) for folder in folders}
-    named_exactly = any(split_in_path(folder, root, exactly=True) for folder in folders)
-    if len(set(folder_splits.values())) == 1 and not named_exactly:
-        folder_splits = dict.fromkeys(folders)  # a lone folder called "blood test images" is not a test split
-    default_split = "other" if parts or any(folder_splits.values()) else WHOLE_SET
-    for folder, split in folder_splits.items():
-        parts[split or default_split].append(_SplitPart(folders[folder], None))
+    for split, paths in splits_by_folder(root, xml_files, bool(parts)).items():
+        parts[split].append(_SplitPart(paths, None))
     return parts
 
 
@@ -131,7 +126,7 @@ def _find_split_lists(root: Path, xml_files: list[str], text_files: list[str]) -
     for path in text_files:
         if match := _SPLIT_LIST.fullmatch(path):
             devkits[match["devkit"]][match["split"].lower()] = path
-    if not devkits and not any(split_in_path(folder, root) for folder in _by_folder(xml_files)):
+    if not devkits and not any(split_in_path(folder, root) for folder in by_folder(xml_files)):
         # With no ImageSets folder, files such as train.txt and val.txt count if they all lie in one folder.
         loose = {path: split for path in text_files if (split := split_in_name(Path(path).stem, exactly=True))}
         if len({folder_of(path) for path in loose}) == 1 and any("train" in split for split in loose.values()):
@@ -146,69 +141,16 @@ def _find_split_lists(root: Path, xml_files: list[str], text_files: list[str]) -
 
 def _read_split_list(path: str) -> list[str]:
     """Returns the list's lines that are not empty, with forward slashes and without `.xml`."""
-    content = _read_bytes(path)
-    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    lines = content.decode(encoding, "replace").splitlines()
-    names = [re.sub(r"(?i)\.xml$", "", line.strip()).replace("\\", "/") for line in lines]
-    return [name for name in names if name]
+    names = [re.sub(r"(?i)\.xml$", "", system_name(line)).replace("\\", "/") for line in read_lines(path)]
+    return [name for name in names if name.strip()]
 
 
 def _is_voc_xml(path: str) -> bool:
-    start = _read_bytes(path, 4096).replace(b"\0", b"")  # UTF-16 has a zero byte beside each ASCII one
+    start = read_bytes(path, 4096).replace(b"\0", b"")  # UTF-16 has a zero byte beside each ASCII one
     return bool(re.search(rb"<annotation[\s>/]", start))
 
 
-def _by_folder(paths: list[str]) -> dict[str, list[str]]:
-    folders = defaultdict(list)
-    for path in paths:
-        folders[folder_of(path)].append(path)
-    return folders
-
-
-def _read_bytes(path: str, max_bytes: int = limits.XML_BYTES + 1) -> bytes:
-    try:
-        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-            content = file.read(min(max_bytes, os.fstat(file.fileno()).st_size))
-    except OSError as error:
-        raise UserError(f"{path} cannot be opened ({error.strerror}): restore it or remove it.") from None
-    if len(content) > limits.XML_BYTES and path.lower().endswith(".xml"):
-        raise UserError(f"{path} is past the limit of {limits.XML_BYTES // 10**6} MB for an XML file: remove it.")
-    return content
-
-
-def _parse_files(paths: list[str], contents: list[bytes]) -> Arrays:
-    """Returns the columns of `Records` for these XML files."""
-    images = []
-    errors = []
-    for path, content in zip(paths, contents, strict=True):
-        try:
-            images.append(_parse_xml(path, content))
-        except UserError as error:
-            errors.append(error.text)
-    if errors:
-        more = f" {len(errors) - 1:,} more XML files have errors." if len(errors) > 1 else ""
-        raise UserError(errors[0] + more)
-
-    objects = [obj for image in images for obj in image.objects]
-    classes, labels = np.unique(np.array([obj.name for obj in objects], dtype=str), return_inverse=True)
-    corners = np.array([obj.corners for obj in objects]).reshape(-1, 2, 2)
-    # As in `from_devkit`, the smaller coordinate moves by a pixel, even if the corners are swapped.
-    # Equal coordinates come from a stray click: that box stays empty, and is dropped later.
-    is_smaller = np.stack([corners[:, 0] < corners[:, 1], corners[:, 1] < corners[:, 0]], axis=1)
-    return {
-        "ids": text_column([Path(path).stem for path in paths]),
-        "label_files": text_column(paths),
-        "image_files": text_column([image.file_name[-limits.NAME_BYTES // 4 :] for image in images]),
-        "sizes": parse_sizes([image.size for image in images]),
-        "image": np.repeat(np.arange(len(paths)), [len(image.objects) for image in images]).astype(int),
-        "boxes": (corners - is_smaller).reshape(-1, 4),
-        "labels": labels,
-        "difficult": np.array([obj.difficult for obj in objects], dtype=bool),
-        "classes": classes,
-    }
-
-
-def _parse_xml(path: str, content: bytes) -> _XmlImage:
+def _parse_xml(path: str, content: bytes) -> LabelledImage:
     try:
         root = etree.fromstring(_SKIPPED_TAGS.sub(b"", content).lstrip(), _PARSER)
     except etree.XMLSyntaxError as error:
@@ -216,19 +158,54 @@ def _parse_xml(path: str, content: bytes) -> _XmlImage:
         raise UserError(f"{path} cannot be read as XML ({reason}): repair it or remove it.") from None
     if root.tag != "annotation":
         raise UserError(f"{path} holds <{root.tag}> and not VOC's <annotation>: export it as PASCAL VOC, or move it.")
-    objects = []
-    for element in root.iterfind("object"):
-        tags = {child.tag: child for child in element}
-        has_plain_name = "name" in tags and len(tags["name"]) == 0
-        name = parse_class_name(tags["name"].text) if has_plain_name else ""
-        if not 0 < len(name) <= limits.NAME_BYTES:
-            raise UserError(f"{path} has an object with no <name> in plain text: give it its class.")
-        try:
-            coordinates = {child.tag: child.text for child in tags["bndbox"]}
-            corners = [float(coordinates[corner]) for corner in _CORNERS]
-        except (KeyError, TypeError, ValueError):
-            raise UserError(f"{path} has a <bndbox> without numbers for {', '.join(_CORNERS)}: correct it.") from None
-        difficult = "difficult" in tags and parse_flag(tags["difficult"].text)
-        objects.append(_XmlObject(name, corners, difficult))
+    # Whatever has a box is an object, however it is tagged or nested, except a <part> such as a person's hand.
+    elements = dict.fromkeys(
+        each if each.tag == "object" else each.getparent() for each in root.iter("object", "bndbox")
+    )
+    objects = [obj for element in elements if element.tag != "part" for obj in _parse_object(element, path)]
     size = root.findtext("size/width"), root.findtext("size/height")
-    return _XmlImage(root.findtext("filename") or "", size, objects)
+    return LabelledImage(stem_of(path), path, root.findtext("filename") or "", size, objects)
+
+
+def _parse_object(element: Any, path: str) -> list[LabelledObject]:
+    """Returns an object for each <bndbox> of the element or, if it has none, for each of its other shapes."""
+    children = defaultdict(list)
+    for child in element:
+        children[child.tag].append(child)
+    if any(parse_flag(flag.text) for flag in children["deleted"]):
+        return []
+    names = [parse_class_name(name.text) if len(name) == 0 else "" for name in children["name"]]
+    if not names or not all(0 < len(name) <= limits.NAME_BYTES for name in names):
+        raise UserError(f"{path} has an object with no <name> in plain text: give it its class.")
+    difficult = any(parse_flag(flag.text) for flag in children["difficult"])
+    rotation = element.findtext("attributes/attribute[name='rotation']/value") if children["attributes"] else None
+
+    boxes = []
+    for shape in children["bndbox"] or children["robndbox"] or children["polygon"]:
+        try:
+            boxes.append(box_around_rotated(_parse_shape(shape), float(rotation or 0)))
+        except (KeyError, TypeError, ValueError):
+            wanted = ", ".join(_CORNERS) if shape.tag == "bndbox" else "its coordinates"
+            raise UserError(f"{path} has a <{shape.tag}> without numbers for {wanted}: correct it.") from None
+    boxes = boxes or [NO_BOX]
+    if len(set(names)) == 1:
+        names = names[:1] * len(boxes)
+    elif len(names) != len(boxes):
+        raise UserError(f"{path} has an object with several names ({', '.join(names)}): give each box one.")
+    return [LabelledObject(name, box, difficult) for name, box in zip(names, boxes, strict=True)]
+
+
+def _parse_shape(shape: Any) -> Sequence[float]:
+    """Returns the box around a <bndbox>, a <polygon> or roLabelImg's <robndbox>, in continuous coordinates."""
+    values = {child.tag: child.text for child in shape}
+    if "cx" in values:
+        x, y, width, height, radians = (float(values[tag]) for tag in ("cx", "cy", "w", "h", "angle"))
+        return box_around_rotated((x - width / 2, y - height / 2, x + width / 2, y + height / 2), math.degrees(radians))
+    if shape.tag == "bndbox" and "x1" not in values:
+        x1, y1, x2, y2 = (float(values[corner]) for corner in _CORNERS)
+    else:  # points such as <x1>, <x_left_top> or <pt><x>
+        xs, ys = ([float(each.text) for each in shape.iter("*") if each.tag.startswith(axis)] for axis in "xy")
+        x1, y1, x2, y2 = box_around_points(xs, ys)
+    # As in `from_devkit`, the smaller coordinate moves by a pixel, even if the corners are swapped.
+    # Equal coordinates come from a stray click: that box stays empty, and is dropped later.
+    return x1 - (x1 < x2), y1 - (y1 < y2), x2 - (x2 < x1), y2 - (y2 < y1)
