@@ -1,10 +1,10 @@
 import hashlib
 import io
+import shlex
 import shutil
 import socket
 import tarfile
 import zipfile
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +14,8 @@ from ssd_lightning import UserError
 from ssd_lightning.data import Catalog
 from ssd_lightning.data.archives import Archive
 from tests.helpers import (
-    composed,
     TINY,
+    composed,
     metrics,
     serving,
     snapshot,

@@ -9,11 +9,14 @@ import numpy as np
 from ssd_lightning import limits
 from ssd_lightning.errors import UserError
 
+# A zero-width space, a byte-order mark and end-of-file marks, none of which `str.split` takes for a space.
+_INVISIBLE = dict.fromkeys(map(ord, "\u200b\ufeff\0\x1a"))
+
 
 def parse_class_name(name: object) -> str:
     """Returns the name without stray spaces, and with its accents in one Unicode form."""
     text = "" if name is None else str(name)
-    words = text.replace("\u200b", "").split()  # a zero-width space, which `split` does not see
+    words = text.translate(_INVISIBLE).split()
     return unicodedata.normalize("NFC", " ".join(words))
 
 

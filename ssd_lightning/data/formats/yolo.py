@@ -100,8 +100,8 @@ class YOLOReader(LabelReader):
             if unknown := set(used.tolist()) - set(names):
                 path = paths[files[rows[numbers[rows] == min(unknown)][0]]]
                 raise UserError(
-                    f"{path} has class {min(unknown)}, but {source} names only classes {min(names)} to {max(names)}: "
-                    "add its name there, or correct the row."
+                    f"{path} has class {min(unknown)}, for which {source} has no name (classes count from 0, and it "
+                    f"names {len(names)}): add the name there, or correct the row."
                 )
             for number, name in names.items():
                 categories.setdefault(name, number)

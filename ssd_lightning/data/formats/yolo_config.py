@@ -47,7 +47,7 @@ def find_config(candidates: LabelCandidates) -> YOLOConfig | None:
     if candidates.path.is_file():
         return _read_config(str(candidates.path))
     for files in (candidates.files, candidates.root_files):
-        paths = [path for suffix in CONFIG_SUFFIXES for path in files[suffix] if _NAMES_KEY.search(_read_text(path))]
+        paths = [path for suffix in CONFIG_SUFFIXES for path in files[suffix] if _is_config(path)]
         if not paths:
             continue
         ranks = {path: (path.count(os.sep), Path(path).stem.lower() not in _USUAL_CONFIG_STEMS) for path in paths}
@@ -95,6 +95,10 @@ class ClassNames:
                 "in a data.yaml."
             )
         return first, self._read(first)
+
+
+def _is_config(path: str) -> bool:
+    return Path(path).name.lower() == "data.yaml" or bool(_NAMES_KEY.search(_read_text(path)))
 
 
 def _disagree(first: YOLOConfig, second: YOLOConfig) -> bool:
@@ -148,10 +152,9 @@ def _parse_names(names: Any, path: str) -> dict[int, str]:
         return {}
     if isinstance(names, list) and all(isinstance(name, dict) for name in names):  # a map whose lines begin with dashes
         names = {number: name for entry in names for number, name in entry.items()}
-    numbered = names.items() if isinstance(names, dict) else enumerate(names)
+    numbered = list(names.items() if isinstance(names, dict) else enumerate(names))
     if not all(str(number).isdecimal() and isinstance(name, str) for number, name in numbered):
         raise UserError(f"{path} should have a list under names, or a name for each class number: correct it.")
-    numbered = names.items() if isinstance(names, dict) else enumerate(names)
     return dict(sorted((int(number), require_class_name(name, path)) for number, name in numbered))
 
 
