@@ -1,7 +1,7 @@
 """Reading images. Every image is used upright, as its EXIF orientation says, in 8-bit RGB.
 
 Pillow identifies each file and gives its size and orientation, except that tifffile does so for TIFF, whose depths and
-bands Pillow lacks. A decoder only ever supplies the stored samples: `ImageHeader` turns them, and `to_rgb` maps them.
+bands Pillow lacks. The `decoders` only ever supply the pixels as they are stored, and the header turns them upright.
 """
 
 import io
@@ -10,17 +10,17 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import cv2
 import numpy as np
 import pillow_heif
 import tifffile
 from PIL import ExifTags, Image, UnidentifiedImageError
-from PIL.PngImagePlugin import PngImageFile
 from torch import Tensor
 
 from ssd_lightning import limits
+from ssd_lightning.data.decoders import decode, decode_jpeg, decode_tiff, pillow_pixels
 from ssd_lightning.data.pixels import to_rgb
 from ssd_lightning.errors import UserError
 
@@ -36,9 +36,9 @@ ImageInput = str | Path | Image.Image | np.ndarray | Tensor
 _PILLOW_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF", "AVIF", "HEIF", "JPEG2000", "PPM")
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _FLIP_CODES = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # OpenCV's, for each orientation, after any transposition
-_DEEP_PNG_MODES = ("RGB;16B", "RGBA;16B", "LA;16B")
-_JPEG_END = b"\xff\xd9"
-_JPEG_BLOCK = 18  # the side of a JPEG's largest usual block, and the pixels around it that its colour reaches
+_JPEG_START = b"\xff\xd8\xff"
+_EXIF_MARKER = b"Exif\0\0"
+_MAX_EXIF_BYTES = 2**16
 _REDUCED_GREY = {8: cv2.IMREAD_REDUCED_GRAYSCALE_8, 4: cv2.IMREAD_REDUCED_GRAYSCALE_4, 1: cv2.IMREAD_GRAYSCALE}
 
 
@@ -72,26 +72,21 @@ class ImageHeader(NamedTuple):
 
 def read_header(path: Path) -> ImageHeader:
     """Returns an image file's header. An image that is too large is refused here, before any of it is decoded."""
-    with _opened(path) as (_, header):
+    with _explaining_errors(path), path.open("rb") as file, _opened(file) as (_, header):
         return header
 
 
 def read_image(path: Path) -> np.ndarray:
-    """Returns the decoded image [height, width, 3]."""
-    with _opened(path) as (image, header):
-        if isinstance(image, tifffile.TiffPage):
-            return _read_tiff(image, header, path)
-        if _is_plain_jpeg(image):
-            pixels = _decode_jpeg(path.read_bytes(), cv2.IMREAD_COLOR_RGB)
-        elif _has_deep_colour(image):
-            samples = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
-            if samples is None:
-                raise OSError("it is cut off or damaged")
-            has_alpha = samples.shape[2] == 4
-            pixels = to_rgb(samples[..., [2, 1, 0, 3] if has_alpha else [2, 1, 0]], has_alpha)
-        else:
-            pixels = _pillow_pixels(image)
-        return header.upright_pixels(pixels)
+    """Returns the decoded image [height, width, 3]. Its size is not always checked first: `read_header` does that."""
+    with _explaining_errors(path):
+        content = path.read_bytes()
+        # This JPEG has no orientation, and parsing its header would add a tenth to the time that it takes.
+        if content.startswith(_JPEG_START) and _EXIF_MARKER not in content:
+            return decode_jpeg(content)
+        with _opened(io.BytesIO(content)) as (image, header):
+            if isinstance(image, tifffile.TiffPage):
+                return header.upright_pixels(decode_tiff(image, content))
+            return header.upright_pixels(decode(image, content))
 
 
 def read_grey(path: Path, min_side: int) -> tuple[ImageHeader, np.ndarray, int]:
@@ -99,10 +94,11 @@ def read_grey(path: Path, min_side: int) -> tuple[ImageHeader, np.ndarray, int]:
 
     Only a JPEG is shrunk, since it is quicker to decode that way, and never to less than `min_side` pixels a side.
     """
-    with _opened(path) as (image, header):
-        if isinstance(image, Image.Image) and _is_plain_jpeg(image):
+    header = read_header(path)
+    with _explaining_errors(path):
+        if (content := path.read_bytes()).startswith(_JPEG_START):
             reduction = max(factor for factor in _REDUCED_GREY if factor <= max(1, min(header.size) // min_side))
-            return header, header.upright_pixels(_decode_jpeg(path.read_bytes(), _REDUCED_GREY[reduction])), reduction
+            return header, header.upright_pixels(decode_jpeg(content, _REDUCED_GREY[reduction])), reduction
     return header, cv2.cvtColor(read_image(path), cv2.COLOR_RGB2GRAY), 1
 
 
@@ -119,9 +115,11 @@ def as_pixels(source: ImageInput) -> np.ndarray:
     An array must have its channels last, and a tensor its channels first. Floats must run from 0 to 1.
     """
     if isinstance(source, str | Path):
-        return read_image(Path(source).expanduser())
+        path = Path(source).expanduser()
+        read_header(path)  # refuses an image that is too large
+        return read_image(path)
     if isinstance(source, Image.Image):
-        pixels = _pillow_pixels(source)
+        pixels = pillow_pixels(source)
         return ImageHeader(source.size, _exif_orientation(source)).upright_pixels(pixels)
     if isinstance(source, Tensor):
         tensor = source.detach().cpu()
@@ -139,21 +137,29 @@ def as_pixels(source: ImageInput) -> np.ndarray:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[Image.Image | tifffile.TiffPage, ImageHeader]]:
-    """Yields a file's first image, not yet decoded, and its header. A failure to decode it becomes a `UserError`."""
+def _opened(file: BinaryIO) -> Iterator[tuple[Image.Image | tifffile.TiffPage, ImageHeader]]:
+    """Yields a file's first image, not yet decoded, and its header."""
+    signature = file.read(4)
+    file.seek(0)
+    if signature in _TIFF_SIGNATURES:
+        with tifffile.TiffFile(file) as tiff:
+            page = tiff.pages.first
+            size = _check_size((page.imagewidth, page.imagelength))
+            yield page, ImageHeader(size, _valid_orientation(page.tags.valueof("Orientation")))
+        return
+    with Image.open(file, formats=_PILLOW_FORMATS) as image:
+        size = _check_size(image.size)
+        if image.format == "PNG" and "exif" not in image.info:
+            file.seek(max(0, file.seek(0, io.SEEK_END) - _MAX_EXIF_BYTES))
+            if b"eXIf" in file.read():
+                image.load()  # Pillow finds EXIF data that follow the pixels only by decoding those
+        yield image, ImageHeader(size, _exif_orientation(image))
+
+
+@contextmanager
+def _explaining_errors(path: Path) -> Iterator[None]:
     try:
-        with path.open("rb") as file:
-            is_tiff = file.peek(4)[:4] in _TIFF_SIGNATURES
-            with tifffile.TiffFile(file) if is_tiff else Image.open(file, formats=_PILLOW_FORMATS) as opened:
-                if isinstance(opened, tifffile.TiffFile):
-                    page = opened.pages.first
-                    size = _check_size((page.imagewidth, page.imagelength))
-                    yield page, ImageHeader(size, _valid_orientation(page.tags.valueof("Orientation")))
-                else:
-                    size = _check_size(opened.size)
-                    if opened.format == "PNG" and "exif" not in opened.info and b"eXIf" in path.read_bytes():
-                        opened.load()  # Pillow finds EXIF data that follow the pixels only by decoding those
-                    yield opened, ImageHeader(size, _exif_orientation(opened))
+        yield
     except Image.DecompressionBombError:
         raise ImageTooLargeError(
             f"{path} is past the limit of {limits.PIXELS // 10**6} megapixels: shrink it, or cut it into tiles."
@@ -184,61 +190,3 @@ def _exif_orientation(image: Image.Image) -> int:
 
 def _valid_orientation(value: Any) -> int:
     return int(value) if value in range(1, 9) else 1
-
-
-def _pillow_pixels(image: Image.Image) -> np.ndarray:
-    if image.mode.startswith(("I", "F")):
-        return to_rgb(np.array(image))
-    has_alpha = image.has_transparency_data and image.format != "TIFF"
-    mode = "RGBA" if has_alpha else "RGB"
-    return to_rgb(np.array(image if image.mode == mode else image.convert(mode)), has_alpha)
-
-
-def _is_plain_jpeg(image: Image.Image) -> bool:
-    return image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L")
-
-
-def _has_deep_colour(image: Image.Image) -> bool:
-    """Returns whether a PNG has several bands of 16 bits, of which Pillow would keep only the high bytes."""
-    return isinstance(image, PngImageFile) and any(tile.args in _DEEP_PNG_MODES for tile in image.tile)
-
-
-def _decode_jpeg(content: bytes, flags: int) -> np.ndarray:
-    """Decodes with OpenCV, which gives the same pixels as Pillow in a fifth less time."""
-    flags |= cv2.IMREAD_IGNORE_ORIENTATION
-    pixels = cv2.imdecode(np.frombuffer(content, np.uint8), flags)
-    if pixels is None and _lacks_only_its_end(content):
-        pixels = cv2.imdecode(np.frombuffer(content + _JPEG_END, np.uint8), flags)
-    if pixels is None:
-        raise OSError("it is cut off or damaged")
-    return pixels
-
-
-def _lacks_only_its_end(jpeg: bytes) -> bool:
-    """Returns whether what stands in for the lost bytes of a JPEG changes no pixel outside its last block."""
-    try:
-        ended, padded = (np.array(Image.open(io.BytesIO(jpeg + end))) for end in (_JPEG_END, b"\x55" * 256 + _JPEG_END))
-    except OSError:
-        return False
-    differs = ended != padded
-    differs[-_JPEG_BLOCK:, -_JPEG_BLOCK:] = False
-    return not differs.any()
-
-
-def _read_tiff(page: tifffile.TiffPage, header: ImageHeader, path: Path) -> np.ndarray:
-    """Returns the upright image. A fourth band is left out, since aerial photos often label infrared as alpha."""
-    photometric = tifffile.PHOTOMETRIC
-    is_jpeg_colour = page.photometric == photometric.YCBCR and page.compression == tifffile.COMPRESSION.JPEG
-    if page.photometric not in (photometric.MINISBLACK, photometric.MINISWHITE, photometric.RGB) and not is_jpeg_colour:
-        with Image.open(path) as image:  # Pillow knows palettes, CMYK and Lab, and turns a TIFF as it decodes it
-            return _pillow_pixels(image)
-    planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # [separate bands, height, width, interleaved bands]
-    samples = planes[0] if len(planes) == 1 else np.moveaxis(planes[..., 0], 0, -1)
-    if page.bitspersample < 8:
-        samples = samples.astype(np.uint8) * (255 // (2**page.bitspersample - 1))
-    elif samples.dtype != np.uint8 and "GDAL_NODATA" in page.tags:
-        is_gap = samples == page.nodata
-        if not is_gap.all():
-            samples = np.where(is_gap, samples[~is_gap].min(), samples)
-    pixels = header.upright_pixels(to_rgb(samples))
-    return 255 - pixels if page.photometric == photometric.MINISWHITE else pixels

@@ -37,6 +37,24 @@ def test_every_container_is_turned_upright_and_has_the_size_of_its_pixels(tmp_pa
             assert np.abs(pixels - expected).mean() < 2
 
 
+@pytest.mark.parametrize(
+    ("name", "mode", "options"),
+    [
+        *(("a.tif", "P", {"tiffinfo": {274: orientation}}) for orientation in (5, 6, 7, 8)),
+        *(("a.tif", "RGB", {"compression": name}) for name in ("tiff_lzw", "jpeg", "tiff_adobe_deflate")),
+        ("a.tif", "YCbCr", {"compression": "jpeg"}),
+        ("a.tif", "1", {"compression": "group4"}),
+        *((f"a.{suffix}", "RGB", {}) for suffix in ("jpg", "png", "bmp", "webp")),
+        ("a.png", "LA", {}),
+    ],
+)
+def test_every_decoder_gives_pillows_pixels(tmp_path, name, mode, options):
+    noise = np.random.default_rng(0).integers(256, size=(48, 64, 3), dtype=np.uint8)
+    Image.fromarray(noise).convert(mode).save(path := tmp_path / name, **options)
+    with path.open("rb") as file:
+        assert (read_image(path) == np.array(Image.open(file).convert("RGB"))).all()
+
+
 def test_a_pngs_orientation_may_follow_its_pixels(tmp_path):
     file, exif = io.BytesIO(), Image.Exif()
     exif[274] = 6

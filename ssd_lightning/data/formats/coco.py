@@ -204,7 +204,7 @@ def _parse_annotations(path: Path, raw: list[msgspec.Raw], image_indices: dict[_
         if segmentation := msgspec.json.decode(entries[row].segmentation):
             boxes[row] = _box_around_segmentation(segmentation)
     for row, entry in enumerate(entries):
-        if entry.bbox and isinstance(entry.attributes, dict):  # CVAT states a rotated box as it was before it turned
+        if isinstance(entry.attributes, dict) and entry.bbox:  # CVAT states a rotated box as it was before it turned
             boxes[row] = box_around_rotated(boxes[row].tolist(), _rotation(entry.attributes))
     return {
         "image": np.array([image_indices[entry.image_id] for entry in entries], dtype=int),
