@@ -4,15 +4,16 @@ The usual kinds of file go to the fastest library that gives Pillow's pixels. A 
 """
 
 import io
+from typing import TYPE_CHECKING
 
 import cv2
-import imagecodecs
 import numpy as np
-import tifffile
 from PIL import Image
-from tifffile import COMPRESSION, PHOTOMETRIC
 
 from ssd_lightning.data.pixels import to_rgb
+
+if TYPE_CHECKING:
+    from tifffile import TiffPage
 
 _JPEG_END = b"\xff\xd9"
 _JPEG_BLOCK = 18  # the side of a JPEG's largest usual block, and the pixels around it that its colour reaches
@@ -33,7 +34,9 @@ def decode(image: Image.Image, content: bytes) -> np.ndarray:
     if image.format in ("JPEG", "MPO"):
         return decode_jpeg(content)
     if image.format == "PNG" and image.mode in ("RGB", "RGBA"):  # of 16-bit colour, Pillow keeps only the high bytes
-        samples = imagecodecs.png_decode(content)
+        from imagecodecs import png_decode
+
+        samples = png_decode(content)
         return to_rgb(samples, has_alpha=samples.shape[2] in (2, 4))
     if image.format in ("BMP", "WEBP") and image.mode == "RGB" and (pixels := _opencv(content)) is not None:
         return pixels
@@ -50,8 +53,10 @@ def decode_jpeg(content: bytes, flags: int = cv2.IMREAD_COLOR_RGB) -> np.ndarray
     return pixels
 
 
-def decode_tiff(page: tifffile.TiffPage, content: bytes) -> np.ndarray:
+def decode_tiff(page: "TiffPage", content: bytes) -> np.ndarray:
     """Decodes a TIFF's first page. A fourth band is left out, since aerial photos often label infrared as alpha."""
+    from tifffile import COMPRESSION, PHOTOMETRIC
+
     orientation = page.tags.valueof("Orientation", 1)
     bands = page.photometric, page.samplesperpixel
     is_plain = page.dtype == np.uint8 and bands in ((PHOTOMETRIC.RGB, 3), (PHOTOMETRIC.MINISBLACK, 1))

@@ -10,12 +10,10 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import cv2
 import numpy as np
-import pillow_heif
-import tifffile
 from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 
@@ -24,7 +22,8 @@ from ssd_lightning.data.decoders import decode, decode_jpeg, decode_tiff, pillow
 from ssd_lightning.data.pixels import to_rgb
 from ssd_lightning.errors import UserError
 
-pillow_heif.register_heif_opener()
+if TYPE_CHECKING:
+    from tifffile import TiffPage
 
 IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".bmp", ".webp", ".gif", ".avif", ".heic", ".heif"),
@@ -33,7 +32,7 @@ IMAGE_SUFFIXES = {
 SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)  # the EXIF orientations whose rows are stored as columns
 ImageInput = str | Path | Image.Image | np.ndarray | Tensor
 
-_PILLOW_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF", "AVIF", "HEIF", "JPEG2000", "PPM")
+_PILLOW_FORMATS: tuple[str, ...] = ("JPEG", "PNG", "BMP", "WEBP", "GIF", "JPEG2000", "PPM")
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _FLIP_CODES = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # OpenCV's, for each orientation, after any transposition
 _JPEG_START = b"\xff\xd8\xff"
@@ -84,9 +83,8 @@ def read_image(path: Path) -> np.ndarray:
         if content.startswith(_JPEG_START) and _EXIF_MARKER not in content:
             return decode_jpeg(content)
         with _opened(io.BytesIO(content)) as (image, header):
-            if isinstance(image, tifffile.TiffPage):
-                return header.upright_pixels(decode_tiff(image, content))
-            return header.upright_pixels(decode(image, content))
+            pixels = decode(image, content) if isinstance(image, Image.Image) else decode_tiff(image, content)
+            return header.upright_pixels(pixels)
 
 
 def read_grey(path: Path, min_side: int) -> tuple[ImageHeader, np.ndarray, int]:
@@ -137,17 +135,25 @@ def as_pixels(source: ImageInput) -> np.ndarray:
 
 
 @contextmanager
-def _opened(file: BinaryIO) -> Iterator[tuple[Image.Image | tifffile.TiffPage, ImageHeader]]:
+def _opened(file: BinaryIO) -> Iterator[tuple["Image.Image | TiffPage", ImageHeader]]:
     """Yields a file's first image, not yet decoded, and its header."""
-    signature = file.read(4)
+    signature = file.read(8)
     file.seek(0)
-    if signature in _TIFF_SIGNATURES:
+    if signature.startswith(_TIFF_SIGNATURES):
+        import tifffile
+
         with tifffile.TiffFile(file) as tiff:
             page = tiff.pages.first
             size = _check_size((page.imagewidth, page.imagelength))
             yield page, ImageHeader(size, _valid_orientation(page.tags.valueof("Orientation")))
         return
-    with Image.open(file, formats=_PILLOW_FORMATS) as image:
+    formats = _PILLOW_FORMATS
+    if signature[4:] == b"ftyp":  # the container of AVIF and HEIC
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+        formats = ("AVIF", "HEIF")
+    with Image.open(file, formats=formats) as image:
         size = _check_size(image.size)
         if image.format == "PNG" and "exif" not in image.info:
             file.seek(max(0, file.seek(0, io.SEEK_END) - _MAX_EXIF_BYTES))

@@ -64,6 +64,12 @@ def test_the_suggested_merge_runs_as_printed_whatever_the_names(tmp_path, name):
     assert composed(remedy)["data"]["merge"] == {name: [name.upper()]}
 
 
+def test_classes_that_are_named_by_numbers_can_be_chosen(ssd):
+    write_voc(Path("set"), dict.fromkeys("abc", "".join(voc_object((1, 1, 9, 9), name) for name in "012")))
+    ssd("data", "data.root=set", "data.merge={0:[1]}", "data.drop=[2]", "out=o")
+    assert (metrics("o")["classes"], metrics("o")["boxes"]) == (1, 6)
+
+
 def test_text_with_accents_needs_no_quotes():
     data = composed("data.keep=[écrou, clé à molette,'é, è',vis]", "data.train=entraînement")["data"]
     assert (data["keep"], data["train"]) == (["écrou", "clé à molette", "é, è", "vis"], "entraînement")

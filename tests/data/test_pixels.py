@@ -5,6 +5,7 @@ import zlib
 
 import cv2
 import numpy as np
+import pillow_heif
 import pytest
 import tifffile
 from PIL import Image, ImageOps
@@ -26,6 +27,7 @@ WHITE_ON_BLACK = scene(0, 255, np.uint8, [3])
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif", "avif", "heic"])
 def test_every_container_is_turned_upright_and_has_the_size_of_its_pixels(tmp_path, suffix):
+    pillow_heif.register_heif_opener()
     path = tmp_path / f"a.{suffix}"
     for orientation in (2, 3, 4, 5, 6, 7, 8) if suffix in ("jpg", "tif") else (3, 6):
         stored = Image.fromarray(WHITE_ON_BLACK)

@@ -23,7 +23,7 @@ from ssd_lightning.data.formats.reader import LabelCandidates, LabelReader
 from ssd_lightning.data.formats.shapes import NO_BOX, box_around_points, box_around_rotated
 from ssd_lightning.data.index import Arrays, load_or_compute
 from ssd_lightning.data.layout import WHOLE_SET, split_in_path
-from ssd_lightning.data.records import Records, text_column
+from ssd_lightning.data.records import Records, Scoring, text_column
 from ssd_lightning.errors import UserError, listing
 from ssd_lightning.files import read_json
 
@@ -91,7 +91,7 @@ class COCOReader(LabelReader):
         self._files = _find_splits(root, json_files)
         self.splits = sorted(self._files)
         self.categories = {}
-        self.scoring = "coco"
+        self.scoring: Scoring = "coco"
         self.label_files = json_files
 
     @classmethod

@@ -11,7 +11,7 @@ from lxml import etree
 from ssd_lightning.data.checks import Problems
 from ssd_lightning.data.formats.columns import LabelledImage, LabelledObject, to_columns
 from ssd_lightning.data.formats.fields import parse_flag, require_class_name
-from ssd_lightning.data.formats.label_files import OTHER_SPLIT, as_text, by_folder, read_bytes
+from ssd_lightning.data.formats.label_files import OTHER_SPLIT, as_text, files_of_format, read_bytes
 from ssd_lightning.data.formats.reader import LabelCandidates, LabelReader
 from ssd_lightning.data.formats.shapes import NO_BOX, box_around_points, box_around_rotated
 from ssd_lightning.data.layout import WHOLE_SET, split_in_name, split_in_path
@@ -39,10 +39,7 @@ class CVATReader(LabelReader):
 
     @classmethod
     def detect(cls, candidates: LabelCandidates, problems: Problems) -> Self | None:
-        xml_files = []
-        for paths in by_folder(candidates.files[".xml"]).values():
-            if any(map(_is_cvat_xml, paths[:20])):
-                xml_files += filter(_is_cvat_xml, paths)
+        xml_files = files_of_format(candidates.files[".xml"], _is_cvat_xml)
         return cls(candidates.root, xml_files) if xml_files else None
 
     def read(self, split: str) -> Records:

@@ -80,6 +80,12 @@ def by_folder(paths: Iterable[str]) -> dict[str, list[str]]:
     return dict(folders)
 
 
+def files_of_format(paths: Iterable[str], is_of_format: Callable[[str], bool]) -> list[str]:
+    """Returns the files that pass a test. A folder whose first files all fail it is not looked through."""
+    folders = [files for files in by_folder(paths).values() if any(map(is_of_format, files[:20]))]
+    return [path for files in folders for path in files if is_of_format(path)]
+
+
 def splits_by_folder(root: Path, paths: Iterable[str], has_other_splits: bool = False) -> dict[str, list[str]]:
     """Returns the files of each split, where folders name the splits and each file belongs to one image."""
     folders = by_folder(paths)
@@ -88,7 +94,7 @@ def splits_by_folder(root: Path, paths: Iterable[str], has_other_splits: bool = 
     if len(set(folder_splits.values())) == 1 and not named_exactly:
         folder_splits = dict.fromkeys(folders)  # a lone folder called "blood test images" is not a test split
     default_split = OTHER_SPLIT if has_other_splits or any(folder_splits.values()) else WHOLE_SET
-    splits = defaultdict(list)
+    splits: dict[str, list[str]] = defaultdict(list)
     for folder, split in folder_splits.items():
         splits[split or default_split] += folders[folder]
     return dict(splits)

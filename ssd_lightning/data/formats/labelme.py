@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 from ssd_lightning.data.checks import Problems
 from ssd_lightning.data.formats.columns import LabelledImage, LabelledObject, to_columns
 from ssd_lightning.data.formats.fields import parse_flag, require_class_name
-from ssd_lightning.data.formats.label_files import as_text, by_folder, parse_each, read_bytes, splits_by_folder
+from ssd_lightning.data.formats.label_files import as_text, files_of_format, parse_each, read_bytes, splits_by_folder
 from ssd_lightning.data.formats.reader import LabelCandidates, LabelReader
 from ssd_lightning.data.formats.shapes import NO_BOX, box_around_points
 from ssd_lightning.data.records import Records
@@ -33,10 +33,7 @@ class LabelmeReader(LabelReader):
 
     @classmethod
     def detect(cls, candidates: LabelCandidates, problems: Problems) -> Self | None:
-        json_files = []
-        for paths in by_folder(candidates.files[".json"]).values():
-            if any(map(_has_shapes, paths[:20])):
-                json_files += filter(_has_shapes, paths)
+        json_files = files_of_format(candidates.files[".json"], _has_shapes)
         return cls(candidates.root, json_files) if json_files else None
 
     def read(self, split: str) -> Records:

@@ -81,8 +81,8 @@ class YOLOLayout:
                         self._problems.add_names(problem, [f"{split}: {entry}"])
         if not sources:
             for path in self._candidates.root_files[".txt"]:
-                if (split := split_in_name(stem_of(path), exactly=True)) and _is_image_list(path):
-                    sources[split].append(path)
+                if (name := split_in_name(stem_of(path), exactly=True)) and _is_image_list(path):
+                    sources[name].append(path)
         if "test" in sources and sources["test"] == sources.get("train"):
             self._problems.add_names("Test splits left out, because they are the training split", sources.pop("test"))
         return {
