@@ -1,6 +1,6 @@
 """Reading a generated data set of COCO train's size against pycocotools, and memory with crowded images.
 
-python experiments/loading.py [index workers crowded]
+python experiments/loading.py [index yolo workers crowded]
 
 Each figure comes from a new process, after its imports.
 """
@@ -87,6 +87,27 @@ def index(folder):
             )
 
 
+def generate_yolo(root, images):
+    """With COCO's 7.3 boxes an image. The pictures are tiny."""
+    rng = np.random.default_rng(0)
+    for folder in ("images", "labels"):
+        (root / folder / "train").mkdir(parents=True)
+    (root / "data.yaml").write_text(f"train: images/train\nnames: {[f'class {n}' for n in range(80)]}")
+    jpeg = cv2.imencode(".jpg", np.zeros((32, 32, 3), np.uint8))[1].tobytes()
+    for n, count in enumerate(rng.poisson(860 / 118, images)):
+        boxes = rng.uniform(0.25, 0.5, (count, 4)).round(6).tolist()
+        (root / f"images/train/{n:012}.jpg").write_bytes(jpeg + str(n).encode())
+        (root / f"labels/train/{n:012}.txt").write_text("".join(f"{n % 80} {x} {y} {w} {h}\n" for x, y, w, h in boxes))
+
+
+def yolo(folder):
+    for images in (11_800, 118_000):
+        apart(generate_yolo, root := folder / f"yolo-{images}", images)
+        for name in ("labels indexed, images checked", "the next time"):
+            seconds, gigabytes = apart(ours, root, True)
+            print_row(f"{images:,} images in YOLO form: {name}", f"{seconds:.1f} s", f"{gigabytes:.2f} GB")
+
+
 def workers(folder):
     from ssd_lightning.data import DetectionDataModule
 
@@ -131,7 +152,7 @@ def crowded(folder):
 
 
 if __name__ == "__main__":
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (index, workers, crowded)}
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (index, yolo, workers, crowded)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("only", nargs="*", help=f"some of: {', '.join(benchmarks)}")
     names = parser.parse_args().only or benchmarks

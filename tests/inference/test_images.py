@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import onnxruntime
+import pillow_heif
 import pytest
 import torch
 from PIL import Image
@@ -69,6 +70,7 @@ def test_results_have_the_users_category_ids_and_are_read_back_by_file_name(ssd,
 
 @pytest.mark.parametrize("suffix", sorted(IMAGE_SUFFIXES))
 def test_every_kind_of_file_that_counts_as_an_image_can_be_read(tmp_path, suffix):
+    pillow_heif.register_heif_opener()  # to write one
     write_image(tmp_path / f"a{suffix}", size=(100, 80))
     assert as_pixels(tmp_path / f"a{suffix}").shape == (80, 100, 3)
 
