@@ -18,6 +18,9 @@ case_sensitive: false
 crowds_as_objects: false # true trains on annotations with iscrowd=1, such as CVAT's masks
 download: false
 size: 280
+keep_aspect: false # true makes size the longer side of an input that has the images' shape
+tile: null # a tile's side in the image's pixels, for small objects in large images
+tile_overlap: 0.2
 batch_size: 16
 workers: null
 cache_gb: 40.0 # the cap on the cache of frozen backbones' maps; 0 turns it off

@@ -29,6 +29,7 @@ from ssd_lightning.training import SSDModule, builders
 from ssd_lightning.training.callbacks.progress import ProgressFile
 from ssd_lightning.training.evaluator import Evaluator
 from ssd_lightning.training.latency import WaitForTiming
+from ssd_lightning.training.tiled_scorer import scorer_for
 from ssd_lightning.training.trainer_config import fitted_to_splits
 
 
@@ -43,14 +44,14 @@ def evaluate_group(
     config = runs[0].config
     if config["detections"]:
         release_device()
-        _score_saved(runs[0])
+        _score_saved(runs[0], group.out)
         return
     checkpoint = open_detector(Path(config["checkpoint"]), config["trust"] is True)
     data = scored_data(config, checkpoint)
     if isinstance(checkpoint, Exported):
         release_device()
         for run in runs:
-            _score_exported(run, checkpoint, data)
+            _score_exported(run, checkpoint, data, group.out)
         return
 
     scoring = data.catalog.scoring
@@ -67,7 +68,7 @@ def evaluate_group(
     if not member.is_healthy:
         raise UserError(f"{config['checkpoint']} gives outputs that are not finite: try trainer.precision=32-true.")
 
-    evaluator = Evaluator(trainer, module, data)
+    evaluator = Evaluator(trainer, module, data, group.out)
     if trainer.is_global_zero:
         evaluator.measure_latencies()
     release_device()
@@ -101,25 +102,25 @@ def _monitor(config: Config, scoring: str) -> str:
     return f"{config['split']}/{summary_metrics(scoring)[0]}"
 
 
-def _score_exported(run: Run, exported: Exported, data: DetectionDataModule) -> None:
+def _score_exported(run: Run, exported: Exported, data: DetectionDataModule, out: Path) -> None:
     """Scores an exported detector. NMS is inside it, so each NMS config takes a pass of its own."""
     config = run.config
     scoring = data.catalog.scoring
     dataset = data.dataset(config["split"])
-    scorer = Scorer(data.classes, scoring)
     nms = build(config["nms"], "nms")
+    scorer = scorer_for(data.classes, scoring, dataset.tiles, nms)
     for index in range(len(dataset)):
         images, targets, *_ = dataset.__getitems__([index])
         assert images is not None
         scorer.update(exported.runtime(images.permute(0, 2, 3, 1).numpy(), nms).scaled(targets.sizes), targets)
     metrics = {name: float(value) for name, value in scorer.compute().items()}
     detections, targets = scorer.scored
-    writer = ArtifactWriter(dataset.records, targets, data.classes, scoring)
+    writer = ArtifactWriter(out, dataset.records, targets, data.classes, scoring)
     writer.write(run.folder, _monitor(config, scoring), detections)
     _finish(run, metrics, {})
 
 
-def _score_saved(run: Run) -> None:
+def _score_saved(run: Run, out: Path) -> None:
     """Scores the detections that another detector has saved."""
     config = run.config
     data, split = saved_split(config)
@@ -127,7 +128,8 @@ def _score_saved(run: Run) -> None:
     detections = read_detections(Path(config["detections"]), data.catalog, split)
     targets = records.targets(data.classes, torch.float64)
     scoring = data.catalog.scoring
-    ArtifactWriter(records, targets, data.classes, scoring).write(run.folder, _monitor(config, scoring), detections)
+    writer = ArtifactWriter(out, records, targets, data.classes, scoring)
+    writer.write(run.folder, _monitor(config, scoring), detections)
     _finish(run, Scorer(data.classes, scoring).score(detections, targets), {})
 
 
@@ -154,6 +156,8 @@ class Eval(DetectorCommand):
                 raise UserError("nms has no effect on saved detections: remove it, or score a checkpoint.")
             return config | {"detections": absolute(config["detections"])}
         checkpoint = self._checkpoint(config)
+        if "data.keep_aspect" in typed:
+            raise UserError("data.keep_aspect chooses a training's input size: here, write 'data.size=[HEIGHT,WIDTH]'.")
         fixed_keys = [key for key in typed if key == "data.size" or key.startswith("trainer.")]
         if fixed_keys and isinstance(checkpoint, Exported):
             raise UserError(f"{fixed_keys[0]} is fixed in an exported detector: remove it, or score the checkpoint.")
@@ -181,11 +185,11 @@ class Eval(DetectorCommand):
 
         def read() -> tuple[str, int, dict[str, int]]:
             data = scored_data(config, checkpoint)
-            records = data.dataset(config["split"]).records
+            dataset = data.dataset(config["split"])
             fingerprint = self._fingerprint(data.catalog, config["split"])
             if config["split"] == "val":
                 self._note_unknown_holdout(checkpoint, data.catalog)
-            return fingerprint, len(records), default_caps([records], checkpoint)
+            return fingerprint, len(dataset), default_caps([dataset.records], checkpoint)
 
         fingerprint, images, caps = self._cached(read, without(config, "nms"))
         config["trainer"] = fitted_to_splits(config, build(config["data"], "data").batch_size, images)

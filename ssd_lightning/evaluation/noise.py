@@ -1,9 +1,11 @@
 """Whether a difference between variants is larger than the noise of seeds and of a finite set of images."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from statistics import fmean
 
 import numpy as np
 from scipy.special import ndtr, stdtrit
@@ -26,6 +28,7 @@ class Replicates:
         training: A key that is equal for variants that share their trained weights, and differ only in evaluation.
         trained: Whether the scores depend on a training seed. Those of a given checkpoint do not.
         approximate: Whether the scores stand in for those of training alone, as a race's screening does.
+        joint_backbone: A key that is equal for variants that were trained jointly, and None for any other.
     """
 
     scores: dict[int, float]
@@ -33,10 +36,14 @@ class Replicates:
     training: Hashable
     trained: bool = True
     approximate: bool = False
+    joint_backbone: Hashable = None
 
     @property
     def mean(self) -> float:
-        return float(np.mean(list(self.scores.values())))
+        return fmean(self.scores.values())
+
+
+Term = tuple[float, Replicates]  # a weight and a variant, in a weighted sum of means
 
 
 @dataclass
@@ -51,7 +58,7 @@ class Uncertainty:
     images: float
     image_dof: int
     seeds: float
-    seed_dof: int
+    seed_dof: float
     allowance: float
 
     @property
@@ -166,18 +173,44 @@ class Noise:
 
     def of_difference(self, a: Replicates, b: Replicates) -> Uncertainty:
         """Returns the uncertainty of the difference between two variants' means."""
-        if a.training == b.training and a.scores.keys() == b.scores.keys():
-            # The same weights give paired scores, in whose differences most of a seed's effect cancels.
-            differences = [a.scores[seed] - b.scores[seed] for seed in a.scores]
-            variance = _variance(differences) / len(differences)
-            dof = len(differences) - 1
-            allowance = _assumed_variance(a, NMS_ALLOWANCE) + _assumed_variance(b, NMS_ALLOWANCE)
-        else:
-            variance = self._variance_of_mean(a) + self._variance_of_mean(b)
-            dof = min(self._dof(a), self._dof(b))
-            allowance = self._allowance(a) + self._allowance(b)
-            allowance += sum(JOINT_ALLOWANCE**2 * _spread(each) for each in (a, b) if each.approximate)
-        return Uncertainty(float((a.resampled - b.resampled).var(ddof=1)), self._image_dof, variance, dof, allowance)
+        return self.of_contrast([(1, a), (-1, b)])
+
+    def of_contrast(self, terms: Sequence[Term]) -> Uncertainty:
+        """Returns the uncertainty of a weighted sum of variants' means."""
+        by_training = _grouped(terms, lambda variant: (variant.training, frozenset(variant.scores)))
+        variance = allowance = 0.0
+        paired_dof = 0
+        unpaired_dofs: list[int] = []
+        for shared in by_training:
+            total = sum(weight for weight, _ in shared)
+            variants = [variant for _, variant in shared]
+            if abs(total) < 1e-9:
+                # The same weights give paired scores, in whose differences most of a seed's effect cancels.
+                variance += _variance_by_seed(shared)
+                paired_dof += len(variants[0].scores) - 1
+                allowance += sum(weight**2 * _assumed_variance(each, NMS_ALLOWANCE) for weight, each in shared)
+            else:
+                variance += total**2 * max(map(self._variance_of_mean, variants))
+                unpaired_dofs += map(self._dof, variants)
+                allowance += total**2 * max(map(self._allowance, variants))
+                allowance += (total * JOINT_ALLOWANCE) ** 2 * max(_spread(each) * each.approximate for each in variants)
+
+        # Heads on one backbone share its luck, so averaging them does not remove it.
+        for shared in _grouped(terms, lambda variant: variant.joint_backbone):
+            if shared[0][1].joint_backbone is not None:
+                in_common = max(0, sum(weight for weight, _ in shared) ** 2 - sum(weight**2 for weight, _ in shared))
+                variance += in_common * max(self._variance_of_mean(variant) for _, variant in shared)
+                allowance += in_common * max(self._allowance(variant) for _, variant in shared)
+
+        dof: float = min(unpaired_dofs, default=paired_dof)
+        same_seeds = len({frozenset(variant.scores) for _, variant in terms}) == 1
+        # Runs with the same seed may also start from the same weights. Only the few seeds measure what that adds.
+        if len(by_training) > 2 and same_seeds and (excess := _variance_by_seed(terms) - variance) > 0:
+            by_seed_dof = len(terms[0][1].scores) - 1
+            dof = (variance + excess) ** 2 / (variance**2 / max(1, dof) + excess**2 / by_seed_dof)
+            variance += excess
+        resampled = sum(weight * variant.resampled for weight, variant in terms)
+        return Uncertainty(float(np.var(resampled, ddof=1)), self._image_dof, variance, dof, allowance)
 
     def _is_unstable(self, scores: Sequence[float]) -> bool:
         """Returns whether these seeds' scores vary far more than the other variants' do, beyond what chance allows."""
@@ -218,10 +251,24 @@ def _assumed_variance(variant: Replicates, allowance: float) -> float:
     return allowance**2 * _spread(variant)
 
 
+def _grouped(terms: Sequence[Term], key: Callable[[Replicates], Hashable]) -> list[list[Term]]:
+    groups = defaultdict(list)
+    for weight, variant in terms:
+        groups[key(variant)].append((weight, variant))
+    return list(groups.values())
+
+
+def _variance_by_seed(terms: Sequence[Term]) -> float:
+    """Returns the variance of a weighted sum of means, from that sum's value for each of the seeds that all have."""
+    sums = [sum(weight * variant.scores[seed] for weight, variant in terms) for seed in terms[0][1].scores]
+    return _variance(sums) / len(sums)
+
+
 def _spread(variant: Replicates) -> float:
     """Returns p (1 - p) of its score: scores near 0 and 1 vary less."""
     return variant.mean * max(0.0, 1 - variant.mean)
 
 
 def _variance(values: Sequence[float]) -> float:
-    return float(np.var(values, ddof=1)) if len(values) > 1 else 0.0
+    mean = fmean(values)
+    return sum((value - mean) ** 2 for value in values) / max(1, len(values) - 1)

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from enum import IntEnum
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
 
+from ssd_lightning.evaluation.metric_spec import APRule
 from ssd_lightning.structures import Detections, Targets
 
-APRule = Literal["11-point", "101-point", "area", "recall"]  # how a precision-recall curve becomes one number
 ERROR_TYPES = ("duplicate", "class", "localisation", "background")
 CURVE_POINTS = np.arange(51) / 50  # the recalls of the precision curves, and the thresholds of the F1 curve
 # The devkit's levels are the exact tenths, and COCO's are as pycocotools rounds them.
@@ -81,19 +81,28 @@ class RankedDetections:
     def _curves(self, index: int, weights: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yields, for each IoU threshold, one class's recall and interpolated precision, each [true positives, R]."""
         rows = self._ranked_rows[index]
-        images = self._detection_images[rows]
+        images, statuses = self._detection_images[rows], self._status[:, rows]
         num_objects = weights[self._object_images[index]].sum(axis=0)
-        for status in self._status[:, rows]:
-            is_true = status == MatchStatus.TRUE
-            num_true = int(is_true.sum())
-            true_so_far = is_true.cumsum()
-            is_false = (status == MatchStatus.FALSE) & (true_so_far < num_true)  # later ones do not affect the curve
-            # Row i counts, for each image, the false positives that rank between true positives i - 1 and i.
-            false_counts = csr_array(
-                (np.ones(is_false.sum()), (true_so_far[is_false], images[is_false])), (num_true, self._num_images)
-            )
-            true_positives = weights[images[is_true]].cumsum(axis=0)
-            false_positives = (false_counts @ weights).cumsum(axis=0)
+
+        # Most detections are false at every threshold, so they are counted once. The others are the candidates.
+        always_false = (statuses == MatchStatus.FALSE).all(axis=0)
+        is_candidate = ~always_false & (statuses != MatchStatus.IGNORED).any(axis=0)
+        num_candidates = int(is_candidate.sum())
+        candidates_so_far = is_candidate.cumsum()
+        always_false &= candidates_so_far < num_candidates  # later ones do not affect the curve
+        # Row i counts, for each image, those that rank between candidates i - 1 and i.
+        false_counts = csr_array(
+            (np.ones(always_false.sum()), (candidates_so_far[always_false], images[always_false])),
+            (num_candidates, self._num_images),
+        )
+        always_false_before = (false_counts @ weights).cumsum(axis=0)
+        candidate_weights = weights[images[is_candidate]]
+
+        for status in statuses[:, is_candidate]:
+            is_true, is_false = status == MatchStatus.TRUE, status == MatchStatus.FALSE
+            true_positives = candidate_weights[is_true].cumsum(axis=0)
+            false_so_far = np.vstack([np.zeros_like(num_objects), candidate_weights[is_false].cumsum(axis=0)])
+            false_positives = always_false_before[is_true] + false_so_far[is_false.cumsum()[is_true]]
             recall = true_positives / np.maximum(num_objects, 1)
             precision = true_positives / np.maximum(true_positives + false_positives, 1)
             yield recall, np.maximum.accumulate(precision[::-1])[::-1]
@@ -103,6 +112,7 @@ def _integrate(recall: np.ndarray, precision: np.ndarray, rule: APRule) -> np.nd
     """Returns the area [R] under each resample's curve or, for the rule "recall", its highest recall."""
     if rule in _RECALL_LEVELS:  # count the share of the fixed recall levels that each point reaches
         levels = _RECALL_LEVELS[rule]
-        recall = np.searchsorted(levels, recall, "right") / len(levels)
+        nearest = (recall * (len(levels) - 1) + 0.5).astype(np.intp)
+        recall = (nearest + (recall >= levels[nearest])) / len(levels)
     widths = np.diff(recall, axis=0, prepend=0)
     return widths.sum(axis=0) if rule == "recall" else (widths * precision).sum(axis=0)

@@ -206,6 +206,11 @@ class Group:
         return [run for training in self.trainings for run in training]
 
     @property
+    def out(self) -> Path:
+        """The folder of its sweep, or of its run if that is alone."""
+        return self.folder if self.folder == self.runs[0].folder else self.runs[0].folder.parent
+
+    @property
     def last(self) -> Path:
         return self.folder / "last.ckpt"
 
@@ -244,7 +249,7 @@ def _provenance_in_format_1(folder: Path) -> Provenance:
 @lru_cache(maxsize=8192)
 def _parse_config(text: str) -> Any:
     """Parses a config once, although a command reads it several times."""
-    return yaml.safe_load(text.replace("\\${", "${"))
+    return yaml.load(text.replace("\\${", "${"), yaml.CSafeLoader)
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = ()) -> None:

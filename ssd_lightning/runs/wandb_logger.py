@@ -1,4 +1,4 @@
-"""Weights & Biases. No other module knows about it."""
+"""Logs runs to Weights & Biases. Only this module and `wandb_workspace` know about it."""
 
 import html
 import math
@@ -8,19 +8,20 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import wandb
 
-from ssd_lightning.config import label, leaves
+from ssd_lightning.config import REPLICATE_KEYS, label, leaves, short_keys, without
 from ssd_lightning.errors import UserError, describe
-from ssd_lightning.evaluation.artifacts import Picture
+from ssd_lightning.evaluation.examples import Picture
+from ssd_lightning.files import digest, write_text
 from ssd_lightning.inference.checkpoint import Checkpoint
 from ssd_lightning.runs.folder import Metrics, Run
-from ssd_lightning.runs.loggers import Logger, RunResult, Summary
+from ssd_lightning.runs.loggers import Logger, RunResult, Summary, axis_name
+from ssd_lightning.runs.provenance import NO_EFFECT
 from ssd_lightning.runs.redaction import redacted, without_paths
 from ssd_lightning.settings import Positive, Whole, checked
 from ssd_lightning.structures import Detections
@@ -112,6 +113,8 @@ class WandbLogger(Logger):
         info = _RunInfo(summary.folder, summary.id, "summary", summary.folder.name, "summary", dict)
         with _ignoring_errors():
             self._connect(info)
+            if self._live is not None:
+                _save_workspace(summary, self._live)
         self._finish(info, lambda live: _log_summary(live, summary))
 
     def _check_entity(self, api: Any) -> None:
@@ -192,17 +195,18 @@ class WandbLogger(Logger):
             stop_fn=self._request_stop,  # by default W&B interrupts the process, with all of its runs
         )
         agents_run = _settings().sweep_id and _settings().run_id  # a sweep agent names its run
+        group = self.group or _settings().run_group or info.sweep
         # W&B does not free the id of an online run that it failed to open or finish.
         return wandb.init(
             project=self.project or _settings().project or "ssd_lightning",
             entity=self.entity,
-            group=self.group or _settings().run_group or info.sweep,
+            group=group,
             tags=list(self.tags) or None,
             name=info.name,
             job_type=info.job,
             id=(agents_run or info.id) + ("-offline" if mode == "offline" and self._went_online else ""),
             resume="allow" if mode == "online" else None,
-            config=info.config(),
+            config=info.config() | {"group_id": digest(group)},  # a filter cannot hold every group's name
             dir=info.folder,
             mode=mode,
             reinit="create_new",
@@ -223,18 +227,49 @@ class _RunInfo(NamedTuple):
 
 
 def _run_info(run: Run) -> _RunInfo:
-    name = replace(run, swept=redacted(run.swept)).name
+    name = _short_name(run.swept) or run.sweep
     return _RunInfo(run.folder, run.tracking_id, name, run.sweep, "train", lambda: columns(run))
 
 
+def _short_name(swept: dict[str, Any]) -> str:
+    keys = short_keys(swept)
+    return " ".join(f"{keys[key]}={label(value)}" for key, value in redacted(swept).items())
+
+
 def columns(run: Run) -> dict[str, Any]:
-    """Returns the config by dotted key. A list cannot be an axis, so it becomes a label, with numbers beside it."""
+    """Returns the config by dotted key. A list cannot be an axis, so it becomes a label, with numbers beside it.
+
+    The workspace reads two more entries: `variant`, which its seeds share, and the typed values in `swept`.
+    """
     flat = {}
     for key, value in redacted(dict(leaves(run.config)) | run.swept).items():
         flat[key] = label(value) if isinstance(value, list) else value
-        if value and isinstance(value, list) and all(isinstance(entry, int | float) for entry in value):
-            flat |= {f"{key}_count": len(value), f"{key}_min": min(value), f"{key}_max": max(value)}
-    return flat
+        if isinstance(value, list) and (numbers := _as_numbers(value)):
+            flat |= {f"{key}_count": len(numbers), f"{key}_min": min(numbers), f"{key}_max": max(numbers)}
+    # A later command may add runs with the same swept values and other settings, which are other variants.
+    settings = digest(without(run.config, *REPLICATE_KEYS, *NO_EFFECT), run.provenance.code)[:4]
+    name = _short_name({key: value for key, value in run.swept.items() if key not in REPLICATE_KEYS})
+    swept = {axis_name(key): flat[key] for key in (*run.swept, *(run.typed or ())) if key in flat}
+    return flat | {"variant": f"{name or run.sweep} #{settings}", "swept": swept}
+
+
+def _as_numbers(entries: list[Any]) -> list[float]:
+    """Returns a number for each entry, or none. A grid of [rows, columns] counts as the square of as many cells."""
+    lists = [entry if isinstance(entry, list) else [entry] for entry in entries]
+    if not all(each and all(isinstance(number, int | float) for number in each) for each in lists):
+        return []
+    return [each[0] if len(each) == 1 else round(abs(math.prod(each)) ** (1 / len(each)), 3) for each in lists]
+
+
+def _save_workspace(summary: Summary, live: Any) -> None:
+    """Saves a view of the sweep, once for each set of swept keys, so that a user's changes to it are kept."""
+    from ssd_lightning.runs.wandb_workspace import sweep_workspace  # which takes a second to import
+
+    subject = live.entity, live.project, live.group, summary.monitor, sorted(summary.keys)
+    link = summary.folder / "wandb" / f"workspace-{digest(*subject)}.txt"
+    if not link.exists():
+        write_text(link, sweep_workspace(summary, live.entity, live.project, live.group).save().url)
+    print(f"W&B workspace: {link.read_text(encoding='utf-8')}")
 
 
 @contextmanager
