@@ -4,7 +4,7 @@ from ssd_lightning.config import Config, build, label, without
 from ssd_lightning.data import Catalog
 from ssd_lightning.data.records import Records
 from ssd_lightning.data.resize import size_with_aspect
-from ssd_lightning.errors import UserError
+from ssd_lightning.errors import UserError, listing
 
 # The keys of `data` that have no say in which images and objects are read.
 _INPUT_KEYS = ("size", "keep_aspect", "tile", "tile_overlap")
@@ -38,6 +38,11 @@ def resolve_input_size(config: Config, train: Records) -> None:
 def require_objects(catalog: Catalog) -> None:
     train = catalog.split("train")
     if (train.difficult | train.crowd).all():
+        if crowds := train.select_objects(~train.difficult).present_classes:
+            raise UserError(
+                f"Every training object in {catalog.root} ({listing(crowds)}) has iscrowd=1, as CVAT's masks do, and "
+                "crowd regions are not trained on: add data.crowds_as_objects=true."
+            )
         raise UserError(
             f"The training split of {catalog.root} has no objects to learn: label some, or keep more classes."
         )

@@ -30,7 +30,7 @@ class DetectionDataModule(pl.LightningDataModule, RemembersArguments):
     """Loads a data set in any of the label formats, and gives its splits as batches.
 
     Args:
-        root: The data set's folder, or one COCO JSON file. Unset: a generated set of shapes.
+        root: The data set's folder, its `data.yaml`, or one label file. Unset: a generated set of shapes.
         images: The images' folder, if it cannot be found from `root`.
         annotations: The labels' folder or file, if `root` holds several sets of labels.
         train: The name of a split, or a list of splits to join. `val` and `test` work the same way.
@@ -52,6 +52,7 @@ class DetectionDataModule(pl.LightningDataModule, RemembersArguments):
             expression that finds the group's name in an image's file name.
         folds: Cross-validate: join the training and validation splits, and divide them into this many parts.
         fold: The part that validates, from 0. A sweep trains every fold unless it is given one.
+        crowds_as_objects: Whether annotations with `iscrowd` are trained on and scored like any other.
         keep_aspect: Whether one number in `size` is the longer side of an input that has the shape of the training
             images, by their median aspect ratio.
         tile: Cuts each image into tiles of this many of its own pixels, one number or height and width, and resizes
@@ -94,6 +95,7 @@ class DetectionDataModule(pl.LightningDataModule, RemembersArguments):
         group_by: str | None = None,
         folds: FoldCount | None = None,
         fold: Whole | None = None,
+        crowds_as_objects: bool = False,
         keep_aspect: bool = False,
         tile: Size | None = None,
         tile_overlap: Overlap = DEFAULT_OVERLAP,
@@ -144,6 +146,7 @@ class DetectionDataModule(pl.LightningDataModule, RemembersArguments):
             group_by=group_by,
             folds=folds,
             fold=fold,
+            crowds_as_objects=crowds_as_objects,
             need_images=need_images,
             held_out=held_out,
             trained_on=trained_on,
