@@ -78,7 +78,7 @@ usage: ssd data [KEY=VALUE ...]
   ssd data data.root=DIR                       counts, samples, problems, and how to train
   ssd data data=voc07 data.download=true       fetches VOC2007 first; also voc0712 and coco
 
-  data.root=DIR        A VOC or COCO folder, or a COCO JSON file
+  data.root=DIR        A VOC, COCO, YOLO, labelme or CVAT folder, a data.yaml, or one label file
   data.images=DIR      The images' folder, and data.annotations the labels', if there are several
   Splits               data.train data.val data.test data.holdout data.group_by data.fraction data.seed
   Classes              'data.keep=[cat,dog]' 'data.drop=[bird]' 'data.merge={pet:[cat,dog]}'
@@ -92,7 +92,7 @@ usage: ssd anchors [-m] [KEY=VALUE ...]
   ssd anchors -m data.root=DIR anchors.k=1,3,6 anchors.zoom=2,3,4
   ssd anchors data.root=DIR fit=true out=fit   then: ssd train anchors=fit/anchors.yaml
 
-  data.root=DIR        A VOC or COCO folder; it needs no images
+  data.root=DIR        A data set's folder; only YOLO data needs its images
   fit=true             Propose sizes and ratios for each grid, and write anchors.yaml
   budget=N             With fit=true, choose each grid's k too, for at most N boxes
   augmented=true       Use the boxes as they are after augmentation
