@@ -30,6 +30,7 @@ COCO_METRICS = (
 # These bound the memory that hotcoco takes. A group is the objects of one class in one image.
 _CLASSES_AT_ONCE = 100
 _GROUPS_AT_ONCE = 4000
+_MOST_IN_TIDE = 200_000
 _NUM_THRESHOLDS = 10  # COCO's IoU thresholds, from 0.5 to 0.95
 _TIDE_ERRORS = {
     "Miss": "missed",
@@ -153,10 +154,13 @@ def could_match(detections: Detections, targets: Targets) -> np.ndarray:
 def error_costs(detections: Detections, targets: Targets, classes: Sequence[str]) -> dict[str, float]:
     """Returns what AP50 would gain if each kind of error were fixed, by TIDE (Bolya et al., 2020).
 
-    As there, only each image's 100 best detections count, or more on a crowded split.
+    As there, only each image's 100 best detections count, or more on a crowded split. Of those, a large split keeps
+    the `_MOST_IN_TIDE` best.
     """
     cap = detection_cap(targets.most)
     detections = detections[_under_cap(detections.image.numpy(), detections.scores.numpy(), cap)]
+    if len(detections) > _MOST_IN_TIDE:
+        detections = detections[detections.scores.topk(_MOST_IN_TIDE).indices]
     evaluation = _build_cocoeval(detections, targets, range(len(classes)))
     params = evaluation.params
     params.iou_thrs, params.area_rng, params.max_dets = [IOU_THRESHOLD], params.area_rng[:1], [cap]
