@@ -12,7 +12,7 @@ from tests.helpers import TINY, snapshot, voc_object, write_voc
     ("overrides", "message"),
     [
         ("data.root=nowhere", "nowhere does not exist: point it at"),
-        ("data.root=empty", "has no VOC XML or COCO JSON files"),
+        ("data.root=empty", "has no labels in a known format"),
         ("data.root=broken", "bad.xml cannot be read as XML"),
         ("data.train=trian", "data.train=trian is not a split"),
         ("data=voc0712", "VOCdevkit does not exist"),

@@ -105,6 +105,7 @@ def test_the_head_predicts_as_many_offsets_as_the_coder_takes(coder, width):
 )
 def test_fine_tuning_loads_the_outputs_that_the_checkpoint_has(old, new, reinitialised):
     config = {
+        "data": {"size": 64},
         "anchors": {"_target_": "ssd_lightning.model.Anchors", "grids": [4, 2], "k": 2},
         "coder": {"_target_": "ssd_lightning.model.SSDCoder"},
         "loss": {"_target_": "ssd_lightning.training.FocalLoss"},

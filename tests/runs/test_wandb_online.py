@@ -183,7 +183,7 @@ def await_three_stops(callback, trainer, module):
 def test_the_stop_button_stops_that_variant_alone(ssd, server, monkeypatch):
     """Two trainings have two NMS settings each. One run of the first is stopped, and both runs of the second."""
     settings = (*TINY, "anchors.k=1,3", "nms.iou=0.4,0.6")
-    server.stopped = {"anchors.k=1 nms.iou=0.4", "anchors.k=3 nms.iou=0.4", "anchors.k=3 nms.iou=0.6"}
+    server.stopped = {"k=1 iou=0.4", "k=3 iou=0.4", "k=3 iou=0.6"}
     with monkeypatch.context() as patch:
         patch.setattr("ssd_lightning.commands.train.Train.in_process", True)  # so that it trains in this process
         patch.setattr("ssd_lightning.training.callbacks.progress.ProgressFile.on_train_epoch_start", await_three_stops)
