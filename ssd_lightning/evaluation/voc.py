@@ -42,14 +42,15 @@ def best_objects(
     if not any_class:
         object_keys = object_keys + targets.labels * len(targets)
         detection_keys = detection_keys + detections.labels * len(targets)
-    sorted_objects = object_keys.argsort(stable=True)
-    counts = torch.bincount(object_keys, minlength=int(detection_keys.max()) + 1 if len(detections) else 0)
-    first_candidate, num_candidates = (counts.cumsum(0) - counts)[detection_keys], counts[detection_keys]
+    sorted_keys, sorted_objects = object_keys.sort(stable=True)
+    rows = torch.from_numpy(np.flatnonzero(np.isin(detection_keys.numpy(), object_keys.numpy())))  # few have an object
+    first_candidate, num_candidates = torch.zeros_like(detection_keys), torch.zeros_like(detection_keys)
+    first_candidate[rows] = torch.searchsorted(sorted_keys, detection_keys[rows])
+    num_candidates[rows] = torch.searchsorted(sorted_keys, detection_keys[rows], right=True) - first_candidate[rows]
     is_crowd = targets.crowd | targets.difficult
 
     best_object = torch.full_like(first_candidate, -1)
     best_iou = torch.zeros(len(detections), dtype=torch.float64)
-    rows = num_candidates.nonzero()[:, 0]
     offset = 0
     while len(rows):  # all detections are compared with their first candidate, then with their second, and so on
         candidate = sorted_objects[first_candidate[rows] + offset]

@@ -5,11 +5,13 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ssd_lightning.config import without
 from ssd_lightning.files import digest
-from ssd_lightning.inference.checkpoint import Checkpoint
+
+if TYPE_CHECKING:  # which imports timm, and reports do without that
+    from ssd_lightning.inference.checkpoint import Checkpoint
 
 # In quotes a path may have spaces. Elsewhere it starts a word or a value, and ends before a space or punctuation.
 _PATH_IN_TEXT = re.compile(r"""(?<=['"])/[^'"\n]+(?=['"])|(?<![^\s=,(\[{>'"])/[^\s,;:<>()\[\]{}'"]+""")
@@ -31,7 +33,7 @@ def redacted(value: Any) -> Any:
     return _PATH_IN_TEXT.sub(lambda match: _short_name(match[0]), value)
 
 
-def without_paths(checkpoint: Checkpoint) -> Checkpoint:
+def without_paths(checkpoint: "Checkpoint") -> "Checkpoint":
     """Returns the same detector with no path in its config. Scoring it then takes a `data.root`."""
     config = without(checkpoint.config, "checkpoint", "data.root", "data.images", "data.annotations")
     return replace(checkpoint, config=redacted(config))
