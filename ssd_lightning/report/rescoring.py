@@ -16,7 +16,8 @@ from ssd_lightning.report.variant import Variant
 
 def rescore(variants: Sequence[Variant], monitor: str, metric: str) -> None:
     """Gives variants that have stored detections their scores and resamples by `metric`, as `monitor`."""
-    splits = {folder: ScoredSplit.read(folder) for folder in {each for v in variants for each in v.split_folders}}
+    split_folders = [folder for variant in variants for folder in variant.split_folders]
+    splits = {folder: ScoredSplit.read(folder) for folder in set(split_folders)}
     spec = MetricSpec.parse(metric)
     assert spec
     for split in splits.values():
@@ -29,6 +30,6 @@ def rescore(variants: Sequence[Variant], monitor: str, metric: str) -> None:
 
     run_folders = [run.folder for variant in variants for run in variant.finished]
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        results = pool.map(score, run_folders, [folder for variant in variants for folder in variant.split_folders])
+        results = pool.map(score, run_folders, split_folders)
         for variant in variants:
             variant.add_metric(monitor, list(islice(results, len(variant.finished))))
