@@ -115,6 +115,7 @@ def test_a_backbone_plugs_in_with_one_file_and_one_yaml(follow):
     assert "my_backbone.Plain" in config.read_text()
 
 
+@pytest.mark.slow
 def test_a_head_with_an_extra_output_is_trained_scored_run_and_exported(ssd, follow):
     follow("Adding an output to the head")
     runs = {row["head"]: Path("heads", row["run"]) for row in table("heads/results.csv")}

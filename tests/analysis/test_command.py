@@ -7,6 +7,7 @@ from PIL import Image
 from tests.helpers import TINY, metrics, table
 
 
+@pytest.mark.slow
 def test_ssd300s_known_figures_on_voc_and_what_fitting_gains(ssd, voc_labels):
     data = f"data.root={voc_labels}", "data.train=trainval", "data.val=test"
     ssd("anchors", "experiment=ssd300", *data, "fit=true", "out=o")

@@ -26,6 +26,7 @@ def test_the_length_follows_the_images_unless_it_is_typed(typed, images, epochs,
     assert (trainer["max_epochs"], trainer["check_val_every_n_epoch"]) == (epochs, every)
 
 
+@pytest.mark.slow
 def test_a_run_records_the_length_that_it_chose_and_scores_its_last_epoch(ssd):
     ssd(
         "train",

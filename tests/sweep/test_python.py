@@ -31,6 +31,7 @@ assert study.best.detector(trust=True).categories
 """
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard_gets_the_commands_sweep_and_keeps_its_process_as_it_was(ssd):
     Path("my_matcher.py").write_text("from ssd_lightning.training import SSDMatcher\nclass Mine(SSDMatcher): pass")
     overrides = [*TINY, "anchors.k=1,4"]
