@@ -121,7 +121,7 @@ def effect_sentences(study: Study) -> Iterator[str]:
 
 
 def _from_baseline(variant: Variant, baseline: Variant, change: Difference) -> Effect:
-    keys = [key for key, value in variant.swept.items() if value not in ("", baseline.swept[key])]
+    keys = list(variant.changes_from(baseline))
     return Effect(_values(variant, keys), _values(baseline, keys), change)
 
 

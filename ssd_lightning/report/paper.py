@@ -93,12 +93,8 @@ def paper_table(study: Study) -> PaperTable:
 
 def _settings(study: Study, variants: list[Variant]) -> list[Column]:
     if baseline := study.baseline:
-        changes = [
-            (key, value)
-            for key in study.keys
-            for value in dict.fromkeys(variant.swept[key] for variant in variants)
-            if value not in ("", baseline.swept[key])
-        ]
+        changed = dict.fromkeys(change for variant in variants for change in variant.changes_from(baseline).items())
+        changes = sorted(changed, key=lambda change: study.keys.index(change[0]))
         if len(changes) <= _MOST_CHECK_MARKS:
             names = short_keys(study.keys)
             return [

@@ -101,6 +101,10 @@ class Variant:
         name = " ".join([f"#{self.number}", *overrides]).replace(" from=", " ")
         return textwrap.shorten(name, _LONGEST_LEGEND, placeholder=" …", break_on_hyphens=False)
 
+    def changes_from(self, baseline: "Variant") -> dict[str, Any]:
+        """Returns its swept values that differ from the baseline's, without the keys that it does not read."""
+        return {key: value for key, value in self.swept.items() if value not in ("", baseline.swept[key])}
+
     @property
     def error_bar(self) -> float | None:
         """The margin, if it is finite and so can be drawn."""

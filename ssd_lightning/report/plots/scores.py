@@ -41,8 +41,7 @@ def _draw_ablation(axes: Axes, study: Study, baseline: Variant) -> None:
         _draw_line(axes, {position: variant}, study.monitor, "", "C0" if position else "0.3")
     axes.axhline(baseline.metrics[study.monitor], color="0.6", linestyle=":")
     changes = [
-        " ".join(f"{key}={value}" for key, value in variant.swept.items() if value not in ("", baseline.swept[key]))
-        for variant in variants[1:]
+        " ".join(f"{key}={value}" for key, value in variant.changes_from(baseline).items()) for variant in variants[1:]
     ]
     _set_ticks(axes, ["Baseline", *changes])
 
