@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ssd_lightning.errors import UserError
 from ssd_lightning.model.pyramid import MapShape
 from ssd_lightning.model.timm_features import BUILD_ERRORS, TimmFeatures, outline_of
-from ssd_lightning.settings import RemembersArguments, Size, checked, pair
+from ssd_lightning.settings import RemembersArguments, Size, Whole, checked, pair
 from ssd_lightning.structures import FeatureMaps
 
 
@@ -45,6 +45,7 @@ class Backbone(nn.Module, RemembersArguments):
         self.body = body
         self.size = pair(size)
         self.frozen = frozen
+        self._frozen_norms: list[str] = []
         self.pretrained = pretrained
         self.from_hub = frozen and pretrained
         self.name = type(self).__name__
@@ -70,8 +71,26 @@ class Backbone(nn.Module, RemembersArguments):
         names = set[str]().union(*(self._parameter_names[index] for index in taps))
         return [parameter for name, parameter in self.named_parameters() if name in names]
 
+    def freeze_first(self, stages: int) -> None:
+        """Freezes the layers that the first `stages` feature maps depend on, with their BatchNorm statistics."""
+        if stages >= (count := len(self.map_shapes)) and not self.frozen:
+            raise UserError(f"would freeze all {count} of the backbone's feature maps: set it lower.", "freeze_at")
+        names = set[str]().union(*self._parameter_names[:stages])
+        for name in names:
+            self.get_parameter(name).requires_grad_(False)
+        layers = {name.rpartition(".")[0] for name in names}
+        self._frozen_norms = [name for name in layers if isinstance(self.get_submodule(name), nn.BatchNorm2d)]
+        self.set_frozen_layers_to_eval()
+
+    def set_frozen_layers_to_eval(self) -> None:
+        """Puts the frozen layers in evaluation mode, where training leaves their BatchNorm statistics alone."""
+        for layer in self.children() if self.frozen else map(self.get_submodule, self._frozen_norms):
+            layer.eval()
+
     def train(self, mode: bool = True) -> Self:
-        return super().train(mode and not self.frozen)
+        super().train(mode and not self.frozen)
+        self.set_frozen_layers_to_eval()
+        return self
 
     def checksum(self) -> str:
         """Returns a hash of the weights as float32, whatever their device and memory format."""
@@ -108,6 +127,7 @@ class TimmBackbone(Backbone):
         frozen: Never train it. The variants of a sweep share a frozen backbone.
         layers: The stages, or a ViT's blocks, to take feature maps from. Those of one size are concatenated.
             The default is every stage, or the last block and the one at two thirds of the depth.
+        freeze_at: How many of the first stages stay frozen in a backbone that trains, as detectron2's FREEZE_AT.
         size: The input's size.
     """
 
@@ -118,6 +138,7 @@ class TimmBackbone(Backbone):
         pretrained: bool = True,
         frozen: bool = True,
         layers: Sequence[int] | None = None,
+        freeze_at: Whole = 0,
         *,
         size: Size = 280,
     ) -> None:
@@ -130,6 +151,7 @@ class TimmBackbone(Backbone):
         except UserError as error:
             raise _build_error(name, layers, size, error.__cause__ or error) from None
         self.name = name
+        self.freeze_first(freeze_at)
 
     def _measure(self) -> tuple[list[MapShape], list[set[str]]]:
         try:

@@ -97,10 +97,12 @@ class FusedHead(HeadDesign):
     Attributes:
         channels: The channels of every level.
         dropout: The probability of dropping a whole channel of the backbone's feature maps.
+        global_context: Whether every level also gets a projection of the coarsest one's mean over the image.
     """
 
     channels: Count = 128
     dropout: BelowOne = 0.1
+    global_context: bool = False
 
     def tap(self, channels: int) -> tuple[nn.Module, int]:
         project = Conv2dNormActivation(channels, self.channels, 1)
@@ -111,7 +113,7 @@ class FusedHead(HeadDesign):
         return nn.Sequential(resize, Conv2dNormActivation(self.channels, self.channels, 3, stride)), self.channels
 
     def neck(self, channels: Sequence[int]) -> nn.Module:
-        return _TopDown(channels)
+        return _TopDown(channels, self.global_context)
 
     def predictor(self, channels: int, outputs: int) -> nn.Module:
         return nn.Conv2d(channels, outputs, 1)
@@ -120,12 +122,14 @@ class FusedHead(HeadDesign):
 class _TopDown(nn.Module):
     """Adds the upsampled coarser levels to each level, and passes each sum through a 3x3 convolution."""
 
-    def __init__(self, channels: Sequence[int]) -> None:
+    def __init__(self, channels: Sequence[int], global_context: bool) -> None:
         super().__init__()
         self.blend = nn.ModuleList(Conv2dNormActivation(width, width, 3) for width in channels)
+        self.context = nn.Conv2d(channels[-1], channels[-1], 1) if global_context else None
 
     def forward(self, levels: list[Tensor]) -> list[Tensor]:
-        fused = [levels[-1]]
+        coarsest = levels[-1]
+        fused = [coarsest + self.context(coarsest.mean(dim=(2, 3), keepdim=True)) if self.context else coarsest]
         for level in reversed(levels[:-1]):
             fused.insert(0, level + F.interpolate(fused[0], level.shape[2:], mode="nearest-exact"))
         return [blend(level) for blend, level in zip(self.blend, fused, strict=True)]

@@ -1,6 +1,7 @@
 """Starts a training from a checkpoint, whose classes, anchors or head may differ from the training's."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import is_dataclass
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,8 @@ from ssd_lightning.errors import listing
 from ssd_lightning.inference.checkpoint import Checkpoint, anchors_of
 from ssd_lightning.model import Anchors, Backbone, MultiScaleHead
 from ssd_lightning.settings import pair
+
+_FREEZING_KEYS = ("frozen", "freeze_at")  # of a backbone; they change no prediction
 
 
 def continues_training(checkpoint: Checkpoint, config: Config, data: DetectionDataModule) -> bool:
@@ -28,8 +31,10 @@ def continues_training(checkpoint: Checkpoint, config: Config, data: DetectionDa
 
 def _architecture(config: Config) -> list[object]:
     """Returns the parts of a config that decide what some weights predict."""
-    backbone = without(config["backbone"], "frozen")
+    backbone = without(config["backbone"], *_FREEZING_KEYS)
     head = without(config["head"], "dropout", "input_dropout")
+    if is_dataclass(design := build(head, "head")):  # which fills in the keys that a config leaves out
+        head = vars(design) | head
     background = build(config["loss"], "loss").background
     return [
         backbone,
@@ -45,7 +50,7 @@ def backbone_from(checkpoint: Checkpoint, config: Config) -> tuple[Backbone, lis
     """Returns the backbone with the checkpoint's weights, and a description of the parts that were re-initialised."""
     new, old = config["backbone"], checkpoint.config["backbone"]
     same_size = config["data"]["size"] == checkpoint.config["data"]["size"]
-    if without(new, "frozen") == without(old, "frozen") and same_size:
+    if without(new, *_FREEZING_KEYS) == without(old, *_FREEZING_KEYS) and same_size:
         backbone = checkpoint.built_backbone(config)
         missed = []
     else:

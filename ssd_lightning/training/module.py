@@ -401,8 +401,8 @@ class SSDModule(pl.LightningModule):
 
     def _repair_batchnorm(self) -> None:
         restore_fused_activations(self)
-        if self.backbone.frozen:  # the layers that Lightning puts back after `sync_batchnorm` are in training mode
-            self.backbone.eval()
+        for member in self.members:  # the layers that Lightning puts back after `sync_batchnorm` are in training mode
+            self.backbone_of(member).set_frozen_layers_to_eval()
 
     def _agree_on_stops(self) -> None:
         """Stops on all ranks each member that has stopped on one, and ends the training with the last member."""

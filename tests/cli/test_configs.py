@@ -11,7 +11,15 @@ from tests.helpers import TINY, composed, metrics, quick_and_slow, voc_object, w
 
 CONF = Path(str(files("ssd_lightning.conf")))
 CHOICES = sorted(f"{path.parent.name}={path.stem}" for path in CONF.glob("*/*.yaml"))
-HEAVY = ("experiment=ssd", "experiment=fast", "experiment=tutorial", "anchors=ssd", "backbone=", "data=voc")
+HEAVY = (
+    "experiment=ssd",
+    "experiment=fast",
+    "experiment=mobile",
+    "experiment=tutorial",
+    "anchors=ssd",
+    "backbone=",
+    "data=voc",
+)
 ONE_STEP = ("trainer.max_steps=1", "trainer.limit_val_batches=1", "data.batch_size=2", "backbone.pretrained=false")
 
 

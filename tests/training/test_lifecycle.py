@@ -13,6 +13,7 @@ from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.plugins import TorchSyncBatchNorm
 
 from ssd_lightning import UserError
+from ssd_lightning.data import DetectionDataModule
 from ssd_lightning.model import TimmBackbone
 from ssd_lightning.training import AdamW, MultiBoxLoss, SSDModule
 from ssd_lightning.training.cuda_graphs import CudaGraphs
@@ -129,3 +130,16 @@ def test_a_failed_graph_capture_names_the_way_around_it(monkeypatch, raised, exp
     monkeypatch.setattr(torch.cuda, "graph", lambda *args, **kwargs: nullcontext())
     with pytest.raises(expected, match=message):
         CudaGraphs(torch.device("cuda"))._record(MagicMock(side_effect=raised), torch.zeros(1), [])
+
+
+def test_the_first_stages_stay_frozen_with_their_statistics():
+    backbone = TimmBackbone("test_resnet", pretrained=False, frozen=False, freeze_at=2, size=64)
+    before = {name: value.clone() for name, value in backbone.state_dict().items()}
+    data = DetectionDataModule(size=64, batch_size=4)
+    module = SSDModule(backbone, data.classes, LEARNING)
+    quiet_trainer(max_epochs=2, limit_train_batches=2, limit_val_batches=1).fit(module, data)
+    changed = {name.split(".")[2] for name, value in backbone.state_dict().items() if not value.equal(before[name])}
+    assert "layer2" in changed
+    assert not changed & {"conv1", "bn1", "layer1"}
+    with pytest.raises(UserError, match="would freeze all 5"):
+        TimmBackbone("test_resnet", pretrained=False, frozen=False, freeze_at=5, size=64)

@@ -1,0 +1,5 @@
+defaults:
+  - adamw
+
+lr: 0.002
+backbone_rate: 0.4
