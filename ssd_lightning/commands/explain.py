@@ -97,7 +97,7 @@ def _foreign_steps(augment: Config) -> list[str]:
         if package == "albumentations":
             return isinstance(found := getattr(A, name, None), type) and issubclass(found, A.BasicTransform)
         return package == "ssd_lightning.data" and (
-            name == "Augment" or isinstance(getattr(geometry, name, None), type)
+            name in ("Augment", "Mosaic") or isinstance(getattr(geometry, name, None), type)
         )
 
     return [target for _, target in targets(augment) if not is_step(*target.rpartition(".")[::2])]

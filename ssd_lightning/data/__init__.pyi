@@ -6,5 +6,8 @@ from .geometry import MinIoUCrop as MinIoUCrop
 from .geometry import Rotate as Rotate
 from .geometry import Zoom as Zoom
 from .geometry import ZoomOut as ZoomOut
+from .mosaic import Mixer as Mixer
+from .mosaic import Mosaic as Mosaic
+from .mosaic import Sample as Sample
 from .records import Record as Record
 from .records import Records as Records

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import count, groupby
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,11 @@ from ssd_lightning.data.augment import Augment, AugmentPipeline
 from ssd_lightning.data.cache.cached_features import CachedFeatures
 from ssd_lightning.data.geometry import sample_view
 from ssd_lightning.data.images import read_image
+from ssd_lightning.data.mosaic import Sample
 from ssd_lightning.data.records import Record, Records, pack
 from ssd_lightning.data.resize import resize
 from ssd_lightning.data.tiling import Tiles, Tiling, crop
+from ssd_lightning.errors import UserError
 from ssd_lightning.structures import Batch, Targets
 
 
@@ -108,7 +110,7 @@ class TrainingSet(EvaluationSet):
     ) -> None:
         super().__init__(records, classes, size, tiling)
         self.augment = augment
-        self.pipeline = AugmentPipeline(augment, size)
+        self.pipeline = AugmentPipeline(augment)
         self.seed = seed
 
     def __getitems__(self, keys: Sequence[tuple[int, int] | int]) -> Batch:
@@ -121,12 +123,11 @@ class TrainingSet(EvaluationSet):
         warps = []
         for epoch, index in samples:
             seed = (self.seed, epoch, index)
-            record = self.samples[index]
-            record = record.select_objects(~(record.difficult | record.crowd))
+            record = self._learnable(index)
             if self.augment.needs_pixels:
-                image, boxes, kept = self.pipeline(self.image(index), record.boxes, seed)
-                record = replace(record.select_objects(kept), boxes=boxes, size=self.size[::-1])
-                images.append(image)
+                sample = self._mixed(index, seed) if self.augment.mix else self._augmented(index, self.size, seed)
+                record = replace(record.with_objects(sample.boxes, sample.names), size=self.size[::-1])
+                images.append(sample.image)
             elif feature_maps is None:
                 images.append(resize(self.image(index), self.size))
             if self.augment.maps:
@@ -139,6 +140,31 @@ class TrainingSet(EvaluationSet):
             feature_maps,
             torch.from_numpy(np.stack(warps)).float() if warps else None,
         )
+
+    def _learnable(self, index: int) -> Record:
+        record = self.samples[index]
+        return record.select_objects(~(record.difficult | record.crowd))
+
+    def _augmented(self, index: int, size: tuple[int, int], seed: tuple[int, ...]) -> Sample:
+        record = self._learnable(index)
+        image, boxes, kept = self.pipeline(self.image(index), record.boxes, seed, size)
+        return Sample(image, boxes, np.array(record.names, dtype=object)[kept])
+
+    def _mixed(self, index: int, seed: tuple[int, ...]) -> Sample:
+        """Returns what `augment.mix` makes of this image and random others."""
+        assert self.augment.mix is not None
+        rng = np.random.default_rng((*seed, 2))
+        draws = count()
+
+        def draw(size: tuple[int, int]) -> Sample:
+            if number := next(draws):
+                return self._augmented(int(rng.integers(len(self))), size, (*seed, 2, number))
+            return self._augmented(index, size, seed)
+
+        sample = self.augment.mix(draw, self.size, rng)
+        if sample.image.shape != (*self.size, 3) or sample.image.dtype != np.uint8:
+            raise UserError(f"augment.mix must return a uint8 RGB image of {self.size[0]} by {self.size[1]} pixels.")
+        return sample
 
     def _sample_feature_warp(self, record: Record, rng: np.random.Generator) -> tuple[Record, np.ndarray]:
         """Returns the record after the steps of `augment.maps`, and the warp [2, 3] that the feature maps need.

@@ -109,7 +109,7 @@ class Zoom:
         scale = self.limit ** rng.uniform(-1, 1) * self.stretch ** (rng.uniform(-0.5, 0.5) * np.array([1, -1]))
         shift = ((1 - scale) * rng.random(2) + self.shift * rng.uniform(-1, 1, 2)) * view.size
         transformed = view.moved(np.diag(scale), shift, view.size)
-        keep = _areas(transformed.boxes) >= self.visible * _areas(view.boxes) * scale.prod()
+        keep = box_areas(transformed.boxes) >= self.visible * box_areas(view.boxes) * scale.prod()
         return replace(transformed, boxes=transformed.boxes[keep])
 
 
@@ -138,7 +138,7 @@ class MinIoUCrop:
         centre = (top_left + bottom_right) / 2
         inside = ((start < centre) & (centre < start + size)).all(axis=2)  # [trials, G]
         intersection = (np.minimum(bottom_right, start + size) - np.maximum(top_left, start)).clip(0).prod(axis=2)
-        iou = intersection / (_areas(view.boxes) + size.prod(axis=2) - intersection)
+        iou = intersection / (box_areas(view.boxes) + size.prod(axis=2) - intersection)
         ratio_allowed = share.max(axis=2) <= 2 * share.min(axis=2)
         accepted = (inside & (iou >= min_iou) & ratio_allowed).any(axis=1)
         if not accepted.any():
@@ -147,5 +147,5 @@ class MinIoUCrop:
         return replace(view, boxes=view.boxes[inside[first]]).moved(np.eye(2), -start[first, 0], size[first, 0])
 
 
-def _areas(boxes: np.ndarray) -> np.ndarray:
+def box_areas(boxes: np.ndarray) -> np.ndarray:
     return (boxes[:, 2:4] - boxes[:, :2]).prod(axis=1)

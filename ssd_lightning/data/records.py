@@ -1,7 +1,7 @@
 """A split's images and objects, in the form that every reader returns and everything else uses."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ssd_lightning import limits
+from ssd_lightning.data.geometry import box_areas
 from ssd_lightning.data.layout import encode_name
 from ssd_lightning.errors import UserError
 from ssd_lightning.structures import Targets
@@ -38,6 +39,13 @@ class Record:
         """Returns the same image with the objects that a mask or an array of indices chooses."""
         names = [self.names[row] for row in np.arange(len(self.names))[rows]]
         return replace(self, names=names, **_object_rows(self, rows))
+
+    def with_objects(self, boxes: np.ndarray, names: Iterable[str]) -> "Record":
+        """Returns the same image with these objects, of which none is difficult or a crowd."""
+        unflagged = np.zeros(len(boxes), bool)
+        return replace(
+            self, boxes=boxes, names=list(names), difficult=unflagged, crowd=unflagged, area=box_areas(boxes)
+        )
 
 
 @dataclass(eq=False)

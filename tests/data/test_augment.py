@@ -40,7 +40,7 @@ def scene():
 )
 @given(seed=SEEDS)
 def test_a_box_still_fits_its_object(augment, seed):
-    image, boxes, rows = AugmentPipeline(augment, (96, 128))(scene(), BOXES, [seed])
+    image, boxes, rows = AugmentPipeline(augment)(scene(), BOXES, [seed], (96, 128))
     assert image.shape == (96, 128, 3)
     assert len(rows)
     for box, row in zip(boxes, rows, strict=True):
@@ -105,4 +105,4 @@ def test_a_sample_depends_on_seed_and_epoch_but_not_on_the_workers():
 
 def test_normalising_in_the_pipeline_is_refused():
     with pytest.raises(UserError, match="remove Normalize"):
-        AugmentPipeline(Augment(transforms={"normalize": A.Normalize()}), (32, 32))(scene(), BOXES, [0])
+        AugmentPipeline(Augment(transforms={"normalize": A.Normalize()}))(scene(), BOXES, [0], (32, 32))
