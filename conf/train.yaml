@@ -37,6 +37,8 @@ trainer: # takes any argument of Lightning's Trainer
 cuda_graphs: false # on a GPU, replay each step as a CUDA graph; see docs/gpus.md
 
 checkpoint: null # start from this detector's weights and settings
+teacher: null # a trained detector, whose labels add the images of `unlabelled` to the training split
+unlabelled: null # a folder of images
 trust: false
 seed: 0
 out: null # a new dated folder under outputs/

@@ -12,7 +12,7 @@ Train, sweep and score single-shot detectors.
   ssd compare  Say how well cheap sweeps rank settings as a costly one does
   ssd promote  Fine-tune a sweep's best variants in full
   ssd eval     Score a checkpoint, or another detector's saved detections
-  ssd predict  Detect objects in an image, a folder or a video
+  ssd predict  Detect objects in an image, a folder, a video or a camera
   ssd export   Write a detector as ONNX
   ssd explain  Picture an image's way through a detector
   ssd lr       Find a learning rate
@@ -44,12 +44,13 @@ usage: ssd train [-m] [KEY=VALUE ...]
   out=DIR              Where results go; the same command with the same out resumes
   hydra/sweeper=race   Train only what may be the best; joint=true shares a backbone that trains
   hydra/sweeper=ablation   Change one key at a time; hydra.sweeper.paired=[A,B] sweeps keys in pairs
-  experiment=          fast, tutorial, ssd300, ssd512, mobilenet_v1, ssdlite320
+  experiment=          fast, mobile, tutorial, ssd300, ssd512, mobilenet_v1, ssdlite320
   matcher=             ssd, atss, task_aligned
   loss=                multibox, bce, focal, quality_focal
   head=                fused, plain, depthwise, tutorial
-  augment=             maps, zoom, ssd, tutorial, none    nms=  greedy, soft, agnostic
+  augment=             maps, zoom, mosaic, ssd, tutorial, none    nms=  greedy, soft, agnostic
   checkpoint=RUN       Fine-tune this detector, on other classes or anchors if need be
+  teacher=RUN unlabelled=DIR   Also train on that folder's images, as this detector labels them
   Common keys          anchors.grids anchors.k anchors.zoom matcher.threshold nms.iou
                        backbone.name backbone.frozen data.size data.tile data.batch_size
                        optimizer.lr trainer.max_epochs trainer.devices data.folds seed dry_run reuse
@@ -135,12 +136,14 @@ It takes the keys of ssd train.
     "predict": """\
 usage: ssd predict source=PATH [KEY=VALUE ...]
 
-  ssd predict source=street.mp4                          with the shipped VOC detector
+  ssd predict checkpoint=voc_mobile source=street.mp4    in real time, with the shipped MobileNet
+  ssd predict checkpoint=voc_mobile source=0 show=true   a camera, in a window
   ssd predict checkpoint=RUN source=photos nms.score=0.5
 
-  source=PATH          An image, a folder of images, or a video
-  checkpoint=RUN       A run's folder, a .ckpt, .onnx or torchvision .pth file,
-                       or a name: voc (the default), ssd300_coco, ssdlite320_coco
+  source=PATH          An image, a folder of images, a video, or a camera's number
+  checkpoint=RUN       A run's folder, a .ckpt, .onnx or torchvision .pth file, or a name:
+                       voc (the default, the most accurate), voc_mobile, ssd300_coco, ssdlite320_coco
+  show=true            Play it in a window, dropping late frames; Q or Ctrl-C ends it
   nms.score=0.01       For detections that will be scored; the default suits viewing
   out=DIR              Gets annotated/ and detections.json, in COCO's results form
   Other keys           nms=soft nms.iou nms.top nms.candidates device bfloat16 trust
@@ -177,7 +180,7 @@ It takes the keys of ssd train.
 usage: ssd cache [clear=true]
 
   ssd cache                lists the cached feature maps of frozen backbones
-  ssd cache clear=true     removes them, which is safe even while a training runs
+  ssd cache clear=true     removes them and detectors' cached graphs, which is safe even while a training runs
 
 They are in the user's cache folder (XDG_CACHE_HOME), and data.cache_gb caps their size.
 """,

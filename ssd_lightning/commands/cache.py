@@ -1,10 +1,12 @@
-"""`ssd cache` lists the feature cache, or clears it."""
+"""`ssd cache` lists the feature cache, or clears it together with the cached graphs of detectors."""
 
+import shutil
 from collections.abc import Sequence
 from datetime import datetime
 
 from ssd_lightning.data.cache.storage import clear, feature_folder, format_size, list_folders, total_size
 from ssd_lightning.errors import UserError
+from ssd_lightning.inference.graph_cache import graph_folder
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -18,6 +20,7 @@ def run(arguments: Sequence[str]) -> int:
     size = format_size(sum(total_size(folder.files) for folder in folders))
     if "clear=true" in arguments:
         clear(folders)
+        shutil.rmtree(graph_folder(), ignore_errors=True)
         print(f"Removed {size} from {feature_folder()}.")
     else:
         print(f"{size} in {feature_folder()}. To remove it: ssd cache clear=true")

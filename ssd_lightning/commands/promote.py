@@ -44,6 +44,8 @@ class Promote(Train):
         config = super().complete(config, typed)
         kept = [key for key in ("logger", "monitor") if not any(name.split(".")[0] == key for name in typed)]
         config = merged(without(config, *kept), {key: parent[key] for key in kept})
+        if parent.get("teacher"):
+            config |= {key: parent[key] for key in ("teacher", "unlabelled") if key not in typed}
         if not {"trainer.max_epochs", "trainer.max_steps"} & set(typed):
             length = {key: parent["trainer"].get(key, -1) for key in ("max_epochs", "max_steps")}
             config = merged(config, {"trainer": length})

@@ -21,6 +21,7 @@ from ssd_lightning.pretrained import locate
 from ssd_lightning.runs.folder import Group, Run
 from ssd_lightning.runs.loggers import RunResult
 from ssd_lightning.runs.provenance import environment, identity
+from ssd_lightning.sweep.command import absolute
 from ssd_lightning.sweep.detector_command import DetectorCommand, require_same_holdout
 from ssd_lightning.sweep.devices import Machine
 from ssd_lightning.sweep.jobs import Job
@@ -141,6 +142,10 @@ class Train(DetectorCommand):
     def complete(self, config: Config, typed: Collection[str]) -> Config:
         """Returns the config with a typed checkpoint's detector and data, wherever no other key was typed."""
         config["checkpoint"] = config["checkpoint"] and str(locate(config["checkpoint"]))
+        if config.get("teacher"):
+            config["teacher"] = str(locate(config["teacher"]))
+        if config.get("unlabelled"):
+            config["unlabelled"] = absolute(config["unlabelled"])
         checkpoint = builders.starting_checkpoint(config)
         if not checkpoint or "checkpoint" not in typed or "experiment" in typed:
             return config
@@ -160,6 +165,11 @@ class Train(DetectorCommand):
         config = job.config
         if type(config["seed"]) is not int or config["seed"] < 0:
             raise UserError(f"seed should be a whole number from 0, not {config['seed']!r}.")
+        if config.get("unlabelled") and not config.get("teacher") and "teacher" not in job.typed:
+            raise UserError("unlabelled= needs a detector to label its images: add teacher=RUN.")
+        is_random = config["backbone"].get("pretrained") is False and not config["checkpoint"]
+        if is_random and config["backbone"].get("freeze_at") and "backbone.freeze_at" not in job.typed:
+            config["backbone"] = config["backbone"] | {"freeze_at": 0}  # a preset's value is for pretrained weights
         recipe = builders.build_recipe(config)
         for key in ("schedule", "nms", "logger"):
             build(config[key], key)
@@ -170,7 +180,9 @@ class Train(DetectorCommand):
         check_length(config["trainer"])
         check_ranks(config, data.batch_size)
         if data.augment.maps and not data.augment.needs_pixels and not config["backbone"].get("frozen"):
-            self.notes["The backbone is trained, but sees the same pixels in every epoch: consider augment=ssd."] = None
+            self.notes["The backbone is trained, but sees the same pixels in every epoch: consider augment=zoom."] = (
+                None
+            )
 
     def check(self, jobs: list[Job], machine: Machine) -> None:
         super().check(jobs, machine)
@@ -216,7 +228,7 @@ class Train(DetectorCommand):
             return _Splits(fingerprint, catalog.scoring, catalog.holds_out, train, val, data.classes, caps)
 
         labels = without(config["data"], "size", "keep_aspect", "batch_size", "workers")
-        return self._cached(read, labels, config["augment"], config["checkpoint"])
+        return self._cached(read, labels, *map(config.get, ("augment", "checkpoint", "teacher", "unlabelled")))
 
     def _note_small_objects(self, configs: list[Config]) -> None:
         """Names a better command if many objects are too small for every job. A sweep may well include poor ones."""

@@ -18,7 +18,10 @@ from ssd_lightning.config import label
 from ssd_lightning.errors import UserError, listing
 
 FILE_PREFIX = "file-"  # of the choices that stand for a YAML file given by its path
-_PATH_KEYS = ("out", "checkpoint", "detections", "image", "data.root", "data.images", "data.annotations")
+_PATH_KEYS = (
+    *("out", "checkpoint", "teacher", "unlabelled", "detections", "image"),
+    *("data.root", "data.images", "data.annotations"),
+)
 _QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
 _QUOTED_OR_BARE_TEXT = re.compile(rf"""{_QUOTED}|[^\s,\[\](){{}}'"](?:[^,\[\](){{}}'"]*[^\s,\[\](){{}}'"])?""")
 _QUOTED_KEY = re.compile(rf"[{{,]\s*(?:{_QUOTED})\s*:")
@@ -40,9 +43,10 @@ def for_hydra(argument: str, groups: Collection[str], sweeping: bool) -> str:
     if name in _PATH_KEYS:
         if not value:
             raise UserError(f"{name}= has no path: give it one.")
-        if value != "null" and not re.fullmatch(r"""(['"]).*\1""", value):
+        if not re.fullmatch(r"""(['"]).*\1""", value):
             several = sweeping and name != "out" and not Path(value).exists()
-            value = ",".join(map(quoted, value.split(",") if several else [value]))
+            paths = value.split(",") if several else [value]
+            value = ",".join(path if path == "null" else quoted(path) for path in paths)
     elif value.startswith("{") and (not value.isascii() or _QUOTED_KEY.search(value)):
         value = _with_any_keys(name, value)
     elif not value.isascii() and "${" not in value:  # Hydra's grammar takes letters such as é only in quotes

@@ -17,8 +17,9 @@ from ssd_lightning.data.dataset_files import DatasetFiles, ImageEntries
 from ssd_lightning.data.generated import generated_set
 from ssd_lightning.data.groups import check_group_by
 from ssd_lightning.data.layout import WHOLE_SET, split_in_name
+from ssd_lightning.data.pseudo_labels import TeacherProtocol, class_renames, trainable_images, unlabelled_images
 from ssd_lightning.data.records import Records, concatenate
-from ssd_lightning.data.signatures import image_hashes
+from ssd_lightning.data.signatures import image_hashes, match_hashes
 from ssd_lightning.data.splitting import FoldCount, SplitOptions, Splitter, check_folds
 from ssd_lightning.errors import UserError, listing, suggest
 from ssd_lightning.settings import Share, Whole, checked
@@ -66,6 +67,7 @@ class Catalog:
         need_images: bool = True,
         held_out: Sequence[int] = (),
         trained_on: Sequence[int] = (),
+        teacher: TeacherProtocol | None = None,
     ) -> None:
         check_group_by(group_by)
         check_folds(folds, fold, holdout)
@@ -75,6 +77,7 @@ class Catalog:
         self._split_options = SplitOptions(holdout, fraction, seed, group_by, folds, fold or 0, held_out, trained_on)
         self._records: dict[str, Records] = {}
         self._crowds_as_objects = crowds_as_objects
+        self._teacher = teacher
         self._split_notes: list[str] = []
         self.problems = self._files.problems
 
@@ -115,7 +118,9 @@ class Catalog:
                 remedy = f"name one with data.{name}" if name in self._splits_by_role else "choose another"
                 splits = listing(self._files.reader.splits, 8)
                 raise UserError(f"{self.root} has no {name} images: {remedy} (splits: {splits}).")
-            self._records[name] = self._select_classes(records)
+            records = self._select_classes(records)
+            is_taught = name == "train" and self._teacher is not None
+            self._records[name] = concatenate([records, self._pseudo_labelled]) if is_taught else records
         return self._records[name]
 
     def used(self) -> dict[str, Records]:
@@ -144,6 +149,7 @@ class Catalog:
         if "val" in self._records and self.holds_out:
             notes.append("The validation images are held out of the training split.")
         notes += self._trained_on_notes()
+        notes += self._teacher_notes()
         if unread := self._files.unread_label_files():
             splits = listing(self._files.reader.splits, 8)
             notes.append(
@@ -189,6 +195,8 @@ class Catalog:
     def trained_on(self) -> list[int]:
         """Returns what a checkpoint stores as `trained_on`: the training images' hashes, and those given here."""
         now = image_hashes(self._with_all_classes("train"))
+        if self._teacher:
+            now += image_hashes(self._pseudo_labelled)
         before = image_hashes(self._splitter.trained_before())
         return sorted({*self._split_options.trained_on, *now, *before})
 
@@ -206,6 +214,27 @@ class Catalog:
     def _splitter(self) -> Splitter:
         train, val, test = map(self._read_role, ("train", "val", "test"))
         return Splitter(self._files, train, val, test, self._split_options)
+
+    @cached_property
+    def _pseudo_labelled(self) -> Records:
+        """The images that the teacher adds to the training split, with its labels."""
+        assert self._teacher is not None
+        renames = class_renames(self._teacher, list(self.categories), self._renames)
+        train = self._select_classes(self._with_all_classes("train"))
+        scored = self._select_classes(concatenate([self._with_all_classes("val"), self._with_all_classes("test")]))
+        in_use = concatenate([train, scored, self._splitter.related_to(scored)])
+        images = unlabelled_images(self._teacher.folder, in_use, self.problems)
+        labelled = self._teacher.label(images).with_classes(list(self.categories), renames)
+        return trainable_images(labelled, train, scored, self._split_options.group_by, self.problems)
+
+    def _teacher_notes(self) -> Iterator[str]:
+        if not self._teacher:
+            return
+        added = self._pseudo_labelled
+        yield f"The teacher labelled {len(added):,} of the training images, with {len(added.labels):,} objects."
+        for split in ("val", "test"):
+            if seen := int(match_hashes(self._with_all_classes(split), self._teacher.trained_on).sum()):
+                yield f"The teacher was trained on {seen:,} of the {split} images, which may inflate the scores there."
 
     def _with_all_classes(self, name: str) -> Records:
         """Returns a split before classes are selected, which must not affect the choice of images."""

@@ -19,6 +19,7 @@ from ssd_lightning.data.cache.features import CacheListener, ConsoleListener, Fe
 from ssd_lightning.data.catalog import Catalog, PositiveFraction, SplitNames
 from ssd_lightning.data.dataset import EpochSampler, EvaluationSet, TiledImages, TrainingSet
 from ssd_lightning.data.groups import check_group_by
+from ssd_lightning.data.pseudo_labels import TeacherProtocol
 from ssd_lightning.data.resize import size_with_aspect
 from ssd_lightning.data.splitting import FoldCount, check_folds
 from ssd_lightning.data.tiling import DEFAULT_OVERLAP, Overlap, Tiling
@@ -64,6 +65,7 @@ class DetectionDataModule(pl.LightningDataModule, RemembersArguments):
         need_images: False where only the labels are wanted.
         held_out: The hashes of the images that a trained model had held out, to hold them out again.
         trained_on: The hashes of the images that it or its ancestors trained on. None of them is held out.
+        teacher: A `Teacher`, which labels a folder of further images. They join the training split.
 
     Attributes:
         validates_on: The split that `val_dataloader` gives.
@@ -106,6 +108,7 @@ class DetectionDataModule(pl.LightningDataModule, RemembersArguments):
         need_images: bool = True,
         held_out: Sequence[int] = (),
         trained_on: Sequence[int] = (),
+        teacher: TeacherProtocol | None = None,
     ) -> None:
         super().__init__()
         check_group_by(group_by)
@@ -150,6 +153,7 @@ class DetectionDataModule(pl.LightningDataModule, RemembersArguments):
             need_images=need_images,
             held_out=held_out,
             trained_on=trained_on,
+            teacher=teacher,
         )
 
     @cached_property

@@ -63,6 +63,19 @@ def near_duplicate_pairs(records: Records, index_key: object) -> np.ndarray:
     return load_or_compute(index_key, content_digest(*map(np.ascontiguousarray, columns)), search)["pairs"]
 
 
+def looks_like_any(images: Records, others: Records) -> np.ndarray:
+    """Returns for each image whether its hash is close to that of one of `others`. It needs no objects.
+
+    Without objects to compare, the photos of a fixed camera may all look alike.
+    """
+    theirs = others.perceptual_hashes[others.perceptual_hashes.any(axis=1)]
+    alike = np.zeros(len(images), bool)
+    for index in np.flatnonzero(images.perceptual_hashes.any(axis=1)):
+        distances = np.bitwise_count(images.perceptual_hashes[index] ^ theirs).sum(axis=1)
+        alike[index] = (distances <= _MAX_DISTANCE).any()
+    return alike
+
+
 def mean_box_centres(records: Records) -> np.ndarray:
     """Returns the mean centre [N, 2] of each image's boxes as fractions of the image, or zeros where it has none."""
     boxes = _relative_boxes(records)

@@ -97,6 +97,10 @@ class Splitter:
         """Returns the images that the checkpoint was, or may have been, trained on."""
         return self._images.select_images(self._previously_trained)
 
+    def related_to(self, records: Records) -> Records:
+        """Returns the images that share a source with one of these, or nearly duplicate it."""
+        return self._images.select_images(self._groups.with_near_duplicates(np.isin(self._images.keys, records.keys)))
+
     def count_trained_on(self, records: Records) -> int:
         """Returns how many of these images the checkpoint was trained on, counting copies and near-duplicates."""
         if not self._compare_content:

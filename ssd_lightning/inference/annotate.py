@@ -3,8 +3,9 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from itertools import chain, tee
+from itertools import chain
 from pathlib import Path
+from threading import Event
 from typing import IO, Any
 
 import cv2
@@ -15,7 +16,7 @@ from ssd_lightning.errors import UserError
 from ssd_lightning.files import replacing, replacing_by_name
 from ssd_lightning.inference.detector import Detector
 from ssd_lightning.inference.draw import draw_on_array
-from ssd_lightning.inference.prefetch import prefetch
+from ssd_lightning.inference.window import Window
 from ssd_lightning.structures import Detections
 
 _WRITABLE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
@@ -26,6 +27,7 @@ class Annotator:
 
     Attributes:
         problems: A sentence for each file that could not be read whole.
+        dropped: How many frames of a live source came too fast to be annotated.
     """
 
     def __init__(self, detector: Detector, results: IO[bytes], advance: Callable[[int | None], None]) -> None:
@@ -33,7 +35,7 @@ class Annotator:
         self.detector = detector
         self.results = results
         self.advance = advance
-        self.frames = self.detections = 0
+        self.frames = self.detections = self.dropped = 0
         self.problems: list[str] = []
         self._ids = list(detector.categories.values())
 
@@ -47,7 +49,7 @@ class Annotator:
                 except UserError as error:
                     self.problems.append(str(error))
 
-        with closing(self._with_detections(read())) as stream:
+        with closing(self.detector.pipelined(read())) as stream:
             for (image, name), found in stream:
                 copy = out / (name if name.suffix.lower() in _WRITABLE_SUFFIXES else f"{name}.jpg")
                 done, encoded = cv2.imencode(copy.suffix, cv2.cvtColor(draw_on_array(image, found), cv2.COLOR_RGB2BGR))
@@ -60,33 +62,36 @@ class Annotator:
                 image_fields = {"image_id": number, "file_name": name.as_posix(), "source": folder.name}
                 self._record(found, image_fields, len(names))
 
-    def video(self, source: Path, out: Path) -> None:
-        """Annotates a video, and writes the copy to `out`."""
-        from ssd_lightning.inference.video import Reader, Writer
+    def video(self, source: Path | int, out: Path, show: bool, stop: Event) -> None:
+        """Annotates a video or a camera until it ends or `stop` is set, and writes the copy to `out`.
+
+        Args:
+            show: Play it in a window too. Closing that sets `stop`.
+        """
+        from ssd_lightning.inference.frames import DetectedFrames
+        from ssd_lightning.inference.video import Writer
 
         with ExitStack() as stack:
-            reader = stack.enter_context(Reader(source))
-            stream = stack.enter_context(closing(self._with_detections(reader.frames())))
-            if (first := next(stream, None)) is None:
-                raise UserError(f"{source} has no frame that can be decoded: it is cut off, or damaged.")
+            frames = stack.enter_context(DetectedFrames(self.detector, source, live=show))
+            reader = frames.source
+            window = stack.enter_context(closing(Window(reader.name, stop.set))) if show else None
+            first = next(iter(frames))
             partial = stack.enter_context(replacing_by_name(out))
             writer = stack.enter_context(Writer(partial, reader, first[0].pixels.shape[:2]))
-            for frame, found in chain([first], stream):
-                writer.write(frame, draw_on_array(frame.pixels, found))
+            for frame, found in chain([first], frames):
+                annotated = draw_on_array(frame.pixels, found)
+                if window:
+                    window.show(annotated)
+                writer.write(frame, annotated)
                 frame_fields = {"image_id": self.frames, "seconds": round(float(frame.pts * reader.time_base), 4)}
-                self._record(found, frame_fields, reader.video.frames or None)
+                self._record(found, frame_fields, reader.length)
+                if stop.is_set():
+                    break
+            frames.stop_reading()
             writer.finish()
-        if reader.damage:
-            self.problems.append(
-                f"{source} is damaged ({reader.damage}): the {self.frames:,} frames that it has are done."
-            )
-
-    def _with_detections(self, items: Iterator[Any]) -> Any:
-        """Yields each item, whose first element is an image, together with its detections."""
-        with closing(prefetch(items)) as read:
-            kept, shown = tee(read)
-            with closing(prefetch(zip(kept, self.detector.stream(item[0] for item in shown), strict=True))) as detected:
-                yield from detected
+        self.dropped = frames.dropped
+        if reader.problem:
+            self.problems.append(f"{reader.problem}: the {self.frames:,} frames that were read are done.")
 
     def _record(self, found: Detections, image_fields: dict[str, Any], total: int | None) -> None:
         rows = zip(found.boxes.tolist(), found.scores.tolist(), found.labels.tolist(), strict=True)

@@ -4,15 +4,19 @@ import io
 import pkgutil
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+import xxhash
 from torch import Tensor, nn
 
 from ssd_lightning.config import Config, build, targets, without
 from ssd_lightning.errors import UserError
-from ssd_lightning.files import replacing
-from ssd_lightning.model import Anchors, Backbone, MultiScaleHead
+from ssd_lightning.files import digest, replacing
+from ssd_lightning.model import Anchors, MultiScaleHead
+
+if TYPE_CHECKING:  # which imports timm, and a detector whose graph is cached starts without that
+    from ssd_lightning.model import Backbone
 
 FORMAT = 2
 _READABLE = (1, FORMAT)  # format 1 has no `trained_on` or `default_caps`
@@ -56,14 +60,17 @@ class ModelMetadata:
         complete = isinstance(self.config, dict) and isinstance(self.categories, dict) and "seed" in self.config
         if not (complete and all(isinstance(self.config.get(key), dict) for key in (*_FOR_EVALUATION, "trainer"))):
             raise damaged_error(file)
-        parts = self.for_evaluation()
-        foreign = [target for key, target in targets(parts) if not _is_component(key, target)]
-        foreign += [name for key in _FOR_EVALUATION if ":" in (name := str(parts[key].get("name")))]
-        if foreign and not trust:
+        if (foreign := self.foreign_code()) and not trust:
             raise UserError(
                 f"{file} would run {foreign[0]}, which is not part of ssd_lightning: "
                 "if you trust it, add trust=true (trust=True in Python)."
             )
+
+    def foreign_code(self) -> list[str]:
+        """Returns the classes and models that it names which are neither this package's nor timm's own."""
+        parts = self.for_evaluation()
+        classes = [target for key, target in targets(parts) if not _is_component(key, target)]
+        return classes + [name for key in _FOR_EVALUATION if ":" in (name := str(parts[key].get("name")))]
 
 
 @dataclass
@@ -95,7 +102,15 @@ class Checkpoint(ModelMetadata):
         checkpoint.validate(file, version, trust)
         return checkpoint
 
-    def built_backbone(self, config: Config) -> Backbone:
+    def network_digest(self) -> str:
+        """Returns a hash of the config and the weights, which together decide what the network computes."""
+        stored_backbone = {} if isinstance(self.backbone, str) else self.backbone
+        hasher = xxhash.xxh3_128(digest(self.for_evaluation(), list(stored_backbone) or self.backbone).encode())
+        for tensor in (*self.head.values(), *stored_backbone.values()):
+            hasher.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        return hasher.hexdigest()
+
+    def built_backbone(self, config: Config) -> "Backbone":
         """Returns the backbone with its weights. `config` is `for_evaluation()`, perhaps with changes."""
         stored = not isinstance(self.backbone, str)
         given = {"pretrained": False} if stored and "pretrained" in config["backbone"] else {}
@@ -123,7 +138,7 @@ def anchors_of(config: Config) -> Anchors:
     return build(config["anchors"], "anchors").for_input(config["data"]["size"])
 
 
-def head_of(config: Config, backbone: Backbone, classes: int) -> MultiScaleHead:
+def head_of(config: Config, backbone: "Backbone", classes: int) -> MultiScaleHead:
     """Returns the untrained head that a config describes."""
     anchors = anchors_of(config)
     design, coder, loss = (build(config[key], key) for key in ("head", "coder", "loss"))

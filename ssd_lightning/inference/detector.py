@@ -1,11 +1,11 @@
 """Load a detector, and call it on images."""
 
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, tee
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
 import numpy as np
 import torch
@@ -17,16 +17,17 @@ from ssd_lightning.data.tiling import Tiling, crop, tiling_of
 from ssd_lightning.errors import UserError
 from ssd_lightning.gpus import check_gpus
 from ssd_lightning.hardware import best_accelerator, best_precision
-from ssd_lightning.inference.checkpoint import Checkpoint
-from ssd_lightning.inference.exported import Exported, is_exportable, open_detector
+from ssd_lightning.inference.exported import Exported, open_detector
 from ssd_lightning.inference.merging import merge_tiles
 from ssd_lightning.inference.nms_caps import nms_config
+from ssd_lightning.inference.prefetch import prefetch
+from ssd_lightning.inference.runtimes import quickest_runtime
 from ssd_lightning.model import NMS
 from ssd_lightning.pretrained import SHIPPED, locate
 from ssd_lightning.settings import pair
 from ssd_lightning.structures import Detections, joined
 
-Runtime = Callable[[np.ndarray], Detections]
+Item = TypeVar("Item", bound=tuple[Any, ...])
 
 
 class Detector:
@@ -59,12 +60,12 @@ class Detector:
         self.size = pair(opened.config["data"]["size"])
         self.tiling = tiling_of(opened.config["data"])
         self.nms: NMS = build(nms_config(opened, nms) | {"score": opened.score} | nms_options, "nms")
-        torch_device = _device(device or ("cpu" if isinstance(opened, Exported) else best_accelerator()))
-        if isinstance(opened, Exported) and torch_device.type != "cpu":
+        self.device = _device(device or ("cpu" if isinstance(opened, Exported) else best_accelerator()))
+        if isinstance(opened, Exported) and self.device.type != "cpu":
             raise UserError(f"An ONNX file runs on the CPU here: for device={device}, name its checkpoint.")
-        use_bfloat16 = bfloat16 and best_precision(torch_device.type) == "bf16-mixed"
-        self.runtime = _quickest_runtime(opened, self.nms, torch_device, use_bfloat16)
-        self.batch_size = 1 if torch_device.type == "cpu" else 16
+        use_bfloat16 = bfloat16 and best_precision(self.device.type) == "bf16-mixed"
+        self.runtime = quickest_runtime(opened, self.nms, self.device, use_bfloat16)
+        self.batch_size = 1 if self.device.type == "cpu" else 16
 
     @overload
     def __call__(self, images: ImageInput) -> Detections: ...
@@ -84,6 +85,29 @@ class Detector:
         pixels = map(as_pixels, images)
         while batch := list(islice(pixels, self.batch_size)):
             yield from self._detect_batch(batch)
+
+    def video(self, source: str | Path | int, live: bool = False) -> Iterator[tuple[np.ndarray, Detections]]:
+        """Yields each frame of a video file, or of the camera with this number, together with its detections.
+
+        A frame is an RGB array [height, width, 3]. A camera is always `live`.
+
+        Args:
+            live: Play the file at its own speed, and drop the frames that are late when the next is asked for.
+        """
+        from ssd_lightning.inference.frames import DetectedFrames
+
+        with DetectedFrames(self, source, live) as frames:
+            for frame, found in frames:
+                yield frame.pixels, found
+        if frames.source.problem:
+            raise UserError(f"{frames.source.problem}.")
+
+    def pipelined(self, items: Iterator[Item]) -> Generator[tuple[Item, Detections], None, None]:
+        """Yields each tuple, whose first element is an image, with its detections. Threads read and detect ahead."""
+        with closing(prefetch(items)) as read:
+            kept, shown = tee(read)
+            with closing(prefetch(zip(kept, self.stream(item[0] for item in shown), strict=True))) as detected:
+                yield from detected
 
     def _detect_batch(self, images: Sequence[np.ndarray]) -> list[Detections]:
         if self.tiling:
@@ -113,29 +137,3 @@ def _device(name: str) -> torch.device:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError):
         raise UserError(f"device={name} is not available here: use cpu, or leave it unset.") from None
-
-
-def _quickest_runtime(opened: Checkpoint | Exported, nms: NMS, device: torch.device, bfloat16: bool) -> Runtime:
-    """Returns the quickest runtime, which on a CPU is OpenVINO.
-
-    Any NMS but the greedy one runs only in torch, and a transformer in bfloat16 gains too little to repay its export.
-    """
-    size = pair(opened.config["data"]["size"])
-    if isinstance(opened, Exported):
-        from ssd_lightning.inference.openvino_model import OpenVinoModel
-
-        opened.check_nms(nms)
-        return OpenVinoModel(opened.runtime.model, nms, size, bfloat16)
-    from ssd_lightning.inference.network import Network, TorchModel
-
-    network = Network(opened)
-    gains_little = bfloat16 and getattr(network.backbone.body, "transformer", False)
-    if device.type == "cpu" and is_exportable(nms) and not gains_little:
-        from ssd_lightning.inference.export import checked_graph
-        from ssd_lightning.inference.openvino_model import OpenVinoModel
-
-        try:
-            return OpenVinoModel(checked_graph(network, nms).SerializeToString(), nms, size, bfloat16)
-        except (UserError, RuntimeError) as error:
-            warnings.warn(f"It runs in torch, which is slower. {error}", stacklevel=3)
-    return TorchModel(network, nms, device, bfloat16)

@@ -1,5 +1,6 @@
 """Reading a video's frames upright, and writing them as H.264 with the same timing and sound."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack
 from fractions import Fraction
@@ -23,16 +24,46 @@ class Frame(NamedTuple):
     sound: list[Any]  # the packets that came before it in the file
 
 
-class Reader(ExitStack):
-    """Reads a video's frames, turned upright.
+class FrameSource(ExitStack, ABC):
+    """A video file or a camera, which is closed like a file.
 
     Attributes:
-        damage: Once it has been read, what was wrong with the file, if anything.
+        rate: Its usual number of frames a second.
+        time_base: The unit of its frames' `pts` and `duration`, in seconds.
+        length: Its number of frames, if it states one.
+        audio: Its first sound track, if it has one.
         last_sound: The packets that followed the last frame.
+        problem: Once it has been read, a sentence about what was wrong with it, if anything.
     """
 
-    def __init__(self, path: Path) -> None:
+    rate: Fraction
+    time_base: Fraction
+
+    def __init__(self, name: str) -> None:
         super().__init__()
+        self.name = name
+        self.length: int | None = None
+        self.audio: Any = None
+        self.last_sound: list[Any] = []
+        self.problem = ""
+
+    @abstractmethod
+    def frames(self) -> Iterator[Frame]:
+        """Yields its frames, upright and in RGB."""
+
+    def pixel_aspect(self, size: tuple[int, int]) -> Fraction | None:
+        """Returns a pixel's width over its height in frames of this (height, width), if the source states that."""
+        return None
+
+    def report_damage(self, damage: str) -> None:
+        self.problem = f"{self.name} is damaged ({damage})"
+
+
+class Reader(FrameSource):
+    """Reads a video file."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(str(path))
         try:
             # A playlist would have FFmpeg open other files and addresses.
             self._file = self.enter_context(av.open(f"file:{path}", options={"protocol_whitelist": "file"}))
@@ -40,12 +71,18 @@ class Reader(ExitStack):
         except (av.FFmpegError, IndexError):
             self.close()
             raise UserError(f"{path} cannot be read as an image or a video: it is cut off, or is neither.") from None
-        self.video.thread_type = "SLICE"  # with threads for whole frames, an error would lose those under way
-        self.audio: Any = next(iter(self._file.streams.audio), None)
+        # With threads for whole frames, an error would lose those under way.
+        self.video.codec_context.thread_type = "SLICE"
+        self.audio = next(iter(self._file.streams.audio), None)
         self.rate = _fraction(self.video.guessed_rate or self.video.average_rate or 25)
         self.time_base = _fraction(self.video.time_base)
-        self.damage = ""
-        self.last_sound: list[Any] = []
+        self.length = self.video.frames or None
+
+    def pixel_aspect(self, size: tuple[int, int]) -> Fraction | None:
+        if not (aspect := self.video.sample_aspect_ratio):
+            return None
+        turned = size != (self.video.codec_context.height, self.video.codec_context.width)
+        return _fraction(aspect) ** (-1 if turned else 1)
 
     def frames(self) -> Iterator[Frame]:
         step = max(1, round(1 / (self.rate * self.time_base)))
@@ -66,7 +103,7 @@ class Reader(ExitStack):
         else:  # the file's length may be its sound's
             stated = 0 if self.audio else (self._file.duration or 0) / av.time_base
         if (seconds := float(end * self.time_base)) + 0.5 < stated:
-            self.damage = f"it ends after {seconds:.1f} of its {float(stated):.1f} seconds"
+            self.report_damage(f"it ends after {seconds:.1f} of its {float(stated):.1f} seconds")
 
     def _decoded(self) -> Iterator[Any]:
         try:
@@ -78,16 +115,16 @@ class Reader(ExitStack):
                 try:
                     yield from packet.decode()
                 except av.FFmpegError:
-                    self.damage = "some of its frames cannot be decoded"
+                    self.report_damage("some of its frames cannot be decoded")
         except av.FFmpegError:
-            self.damage = "its end cannot be read"
+            self.report_damage("its end cannot be read")
             yield from self.video.decode(None)
 
 
 class Writer(ExitStack):
     """Writes frames as H.264. A frame with an odd side gains a row or a column, as browsers require."""
 
-    def __init__(self, path: Path, reader: Reader, size: tuple[int, int]) -> None:
+    def __init__(self, path: Path, reader: FrameSource, size: tuple[int, int]) -> None:
         """`size` is the first frame's height and width."""
         super().__init__()
         self._file = self.enter_context(av.open(f"file:{path}", "w", "mp4", options={"movflags": "+faststart"}))
@@ -100,9 +137,8 @@ class Writer(ExitStack):
         codec.time_base = self._video.time_base = reader.time_base
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
         codec.max_b_frames = 0  # so that packets leave in the order of their durations
-        if shape := reader.video.sample_aspect_ratio:
-            turned = size != (reader.video.codec_context.height, reader.video.codec_context.width)
-            codec.sample_aspect_ratio = _fraction(shape) ** (-1 if turned else 1)
+        if aspect := reader.pixel_aspect(size):
+            codec.sample_aspect_ratio = aspect
         self._durations: dict[int, int] = {}
         self._audio: Any = None
         if reader.audio:
@@ -146,7 +182,7 @@ class Writer(ExitStack):
                 else:
                     self._file.mux([encoded for part in packet.decode() for encoded in self._audio.encode(part)])
             except av.FFmpegError:
-                self._reader.damage = "some of its sound cannot be read"
+                self._reader.report_damage("some of its sound cannot be read")
 
 
 def _as_displayed(pixels: np.ndarray, frame: Any) -> np.ndarray:

@@ -9,7 +9,8 @@ from ssd_lightning.download import download
 from ssd_lightning.errors import UserError, listing
 from ssd_lightning.files import cache_folder, file_digest
 
-SHIPPED = "voc"
+SHIPPED = "voc"  # the default
+REAL_TIME = "voc_mobile"
 _TORCHVISION = {"ssd300_coco": "SSD300_VGG16_Weights", "ssdlite320_coco": "SSDLite320_MobileNet_V3_Large_Weights"}
 
 
@@ -18,11 +19,11 @@ def locate(source: object) -> Path:
     name, path = str(source), Path(str(source)).expanduser().resolve()
     if (file := path / "best.ckpt" if path.is_dir() else path).is_file():
         return file
-    if name == SHIPPED:
-        return Path(__file__).with_name("voc.ckpt")
+    if name in (SHIPPED, REAL_TIME):
+        return Path(__file__).with_name(f"{name}.ckpt")
     if name in _TORCHVISION:
         return _downloaded(pkgutil.resolve_name(f"torchvision.models.detection:{_TORCHVISION[name]}").COCO_V1.url)
-    names = listing([SHIPPED, *_TORCHVISION])
+    names = listing([SHIPPED, REAL_TIME, *_TORCHVISION])
     raise UserError(f"There is no checkpoint at {file}: name one run's folder, a file, or one of {names}.")
 
 

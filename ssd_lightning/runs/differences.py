@@ -11,6 +11,7 @@ from ssd_lightning.runs.provenance import NO_EFFECT, PATHS, Provenance
 
 VERSION_KEYS = ("code_version", "data_version", "checkpoint_version")
 _SETS_ANY_KEY = ("experiment", "checkpoint", "from")
+_CHOOSES_IMAGES = ("data.", "split", "detections", "checkpoint", "teacher", "unlabelled")
 _READS_THE_SAME_DATA = ("data.size", "data.keep_aspect", "data.tile", "data.tile_overlap", "data.batch_size")
 
 
@@ -136,7 +137,7 @@ def _data_source(settings: Config) -> str:
     deciding = {
         key: value
         for key, value in settings.items()
-        if key.startswith(("data.", "split", "detections", "checkpoint")) and key not in _READS_THE_SAME_DATA
+        if key.startswith(_CHOOSES_IMAGES) and key not in _READS_THE_SAME_DATA
     }
     return json.dumps({key: value for key, value in deciding.items() if value is not None}, sort_keys=True)
 

@@ -16,7 +16,10 @@ from ssd_lightning.runs.source import PACKAGE, code_digests, package_digest
 # These settings never change a result.
 NO_EFFECT = ("logger", "trust", "cuda_graphs", "data.workers", "data.cache_gb", "data.download", "data.archives")
 # These name files, which are identified by their content, wherever they are. By the field of `Provenance` that has it.
-PATHS = {"data": ("data.root", "data.images", "data.annotations", "detections"), "checkpoint": ("checkpoint",)}
+PATHS = {
+    "data": ("data.root", "data.images", "data.annotations", "detections", "teacher", "unlabelled"),
+    "checkpoint": ("checkpoint",),
+}
 PATH_KEYS = tuple(key for keys in PATHS.values() for key in keys)
 
 _ROOT = Path(__file__).parents[1]

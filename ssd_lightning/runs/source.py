@@ -21,6 +21,7 @@ _ROOT = Path(__file__).parents[1]
 # These modules and packages only show, log or file away what the others compute.
 _NO_EFFECT = (
     *("cli", "api", "composition", "sweep", "report", "commands.arguments", "errors", "files", "limits", "process"),
+    "inference.teacher",  # whose labels are part of the data's fingerprint
     *("training.callbacks.progress", "training.callbacks.tracking"),
     *("runs.folder", "runs.loggers", "runs.wandb_logger", "runs.redaction", "runs.provenance", "runs.source"),
 )

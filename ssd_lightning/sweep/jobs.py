@@ -15,7 +15,8 @@ REQUIRED_TRAINING_KEYS = (
     *("data", "augment", "backbone", "head", "anchors", "matcher", "coder", "loss", "optimizer", "schedule"),
     *("ema", "nms", "monitor", "trainer", "logger", "seed", "checkpoint", "trust"),
 )
-OPTIONAL_TRAINING_KEYS = ("cuda_graphs", "joint")  # which the config of an earlier version's run lacks
+# The config of an earlier version's run lacks these.
+OPTIONAL_TRAINING_KEYS = ("cuda_graphs", "joint", "teacher", "unlabelled")
 TRAINING_KEYS = (*REQUIRED_TRAINING_KEYS, *OPTIONAL_TRAINING_KEYS)
 
 
@@ -95,6 +96,8 @@ def _unread_part(config: Config, top_level_keys: Sequence[str], key: str) -> tup
         and (config["backbone"].get("frozen") or not (config["backbone"].get("pretrained") or config["checkpoint"]))
     ):
         return key, UserError(f"{key} is for a pretrained backbone that is trained: add backbone.frozen=false.")
+    if key == "backbone.freeze_at" and config["backbone"].get("frozen"):
+        return key, UserError(f"{key} is for a backbone that is trained: add backbone.frozen=false, or remove it.")
     if key == "joint" and config.get("joint") is True and config["backbone"].get("frozen"):
         return key, UserError("joint=true is for a backbone that is trained: add backbone.frozen=false, or remove it.")
     node: Any = config

@@ -18,6 +18,7 @@ from ssd_lightning.errors import UserError
 from ssd_lightning.gpus import tolerate_broken_driver
 from ssd_lightning.inference.checkpoint import Checkpoint
 from ssd_lightning.inference.lineage import seen_images
+from ssd_lightning.inference.teacher import Teacher
 from ssd_lightning.model import Backbone
 from ssd_lightning.randomness import seeded
 from ssd_lightning.training import Recipe, SSDModule
@@ -31,7 +32,15 @@ _DEFAULTS = {"logger": False, "enable_progress_bar": False, "enable_model_summar
 def build_data(config: Config) -> DetectionDataModule:
     augment = build(config["augment"], "augment")
     seen = seen_images(starting_checkpoint(config))
-    return build(config["data"], "data", augment=augment, shuffle_seed=config["seed"], **seen)
+    taught = {"teacher": _build_teacher(config)} if config.get("teacher") else {}
+    return build(config["data"], "data", augment=augment, shuffle_seed=config["seed"], **seen, **taught)
+
+
+def _build_teacher(config: Config) -> Teacher:
+    if not config.get("unlabelled"):
+        raise UserError("teacher= needs images to label: add unlabelled=DIR.")
+    device = "cpu" if config["trainer"].get("accelerator") == "cpu" else None
+    return Teacher(config["teacher"], config["unlabelled"], device, config["trust"] is True)
 
 
 def build_backbone(config: Config) -> tuple[Backbone, list[str]]:

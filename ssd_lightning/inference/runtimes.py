@@ -1,0 +1,62 @@
+"""Chooses what runs a detector. Each runtime's libraries are imported only if it is chosen, to start quickly."""
+
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from ssd_lightning.errors import UserError
+from ssd_lightning.inference.checkpoint import Checkpoint
+from ssd_lightning.inference.exported import Exported, is_exportable
+from ssd_lightning.inference.graph_cache import cached_graph
+from ssd_lightning.model import NMS
+from ssd_lightning.settings import pair
+from ssd_lightning.structures import Detections
+
+Runtime = Callable[[np.ndarray], Detections]
+
+
+def quickest_runtime(opened: Checkpoint | Exported, nms: NMS, device: torch.device, bfloat16: bool) -> Runtime:
+    """Returns the quickest runtime for a detector. On a CPU that is OpenVINO, which has only greedy NMS."""
+
+    def in_openvino(graph: bytes) -> Runtime:
+        from ssd_lightning.inference.openvino_model import OpenVinoModel
+
+        return OpenVinoModel(graph, nms, pair(opened.config["data"]["size"]), bfloat16)
+
+    if isinstance(opened, Exported):
+        opened.check_nms(nms)
+        return in_openvino(opened.runtime.model)
+    if device.type == "cpu" and is_exportable(nms):
+        try:
+            return in_openvino(_graph(opened, nms))
+        except _NotExportable as error:
+            warnings.warn(f"It runs in torch, which is slower. {error}", stacklevel=3)
+        except RuntimeError as error:
+            warnings.warn(f"It runs in torch, which is slower, since OpenVINO fails on it: {error}", stacklevel=3)
+    from ssd_lightning.inference.network import Network, TorchModel
+
+    return TorchModel(Network(opened), nms, device, bfloat16)
+
+
+class _NotExportable(Exception):
+    """The network can be built, but not exported."""
+
+
+def _graph(checkpoint: Checkpoint, nms: NMS) -> bytes:
+    """Returns the checkpoint's ONNX graph, which holds this kind of NMS."""
+
+    def export() -> bytes:
+        from ssd_lightning.inference.export import checked_graph
+        from ssd_lightning.inference.network import Network
+
+        network = Network(checkpoint)
+        try:
+            return checked_graph(network, nms).SerializeToString()
+        except UserError as error:
+            raise _NotExportable(error) from None
+
+    if checkpoint.foreign_code():  # which may have changed since it was last exported
+        return export()
+    return cached_graph((checkpoint.network_digest(), nms.class_agnostic), export)
