@@ -65,7 +65,7 @@ class Detector:
             raise UserError(f"An ONNX file runs on the CPU here: for device={device}, name its checkpoint.")
         use_bfloat16 = bfloat16 and best_precision(self.device.type) == "bf16-mixed"
         self.runtime = quickest_runtime(opened, self.nms, self.device, use_bfloat16)
-        self.batch_size = 1 if self.device.type == "cpu" else 16
+        self.batch_size = 8 if self.device.type == "cpu" else 16
 
     @overload
     def __call__(self, images: ImageInput) -> Detections: ...

@@ -90,3 +90,15 @@ def nms_inputs(nms: NMS) -> dict[str, np.ndarray]:
     """Returns the graph's inputs for the options of this NMS."""
     options = nms_options(nms).items()
     return {f"nms_{key}": np.array([value], np.int64 if type(value) is int else np.float32) for key, value in options}
+
+
+def with_nms_defaults(model: bytes, nms: NMS) -> bytes:
+    """Returns the graph with the options of this NMS as the defaults of its inputs."""
+    import onnx
+
+    proto = onnx.load_from_string(model)
+    defaults = nms_inputs(nms)
+    for tensor in proto.graph.initializer:
+        if tensor.name in defaults:
+            tensor.CopyFrom(onnx.numpy_helper.from_array(defaults[tensor.name], tensor.name))
+    return proto.SerializeToString()

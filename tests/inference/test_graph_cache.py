@@ -30,7 +30,7 @@ print(command.Detector({str(trained)!r}, score=0.01)({str(trained / "examples/0.
 print(*sys.modules)"""
     total, *modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert float(total) == pytest.approx(first.scores.sum().item())
-    assert not {"timm", "torchvision", "onnxruntime", "pytorch_lightning", "scipy"} & set(modules)
+    assert not {"timm", "torchvision", "onnx", "onnxruntime", "pytorch_lightning", "scipy"} & set(modules)
 
 
 def test_the_cache_follows_the_weights_and_the_nms_and_not_the_path(trained, tmp_path, exports):
@@ -51,8 +51,8 @@ def test_the_cache_follows_the_weights_and_the_nms_and_not_the_path(trained, tmp
 
 def test_a_damaged_graph_is_exported_again(trained, exports):
     before = Detector(trained, score=0.01)(IMAGE)
-    [file] = graph_cache.graph_folder().iterdir()
-    file.write_bytes(file.read_bytes()[:-100] + bytes(100))
+    for file in graph_cache.graph_folder().iterdir():
+        file.write_bytes(file.read_bytes()[:-100] + bytes(100))
     assert Detector(trained, score=0.01)(IMAGE).scores.equal(before.scores)
     assert len(exports) == 2
 

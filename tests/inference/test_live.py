@@ -70,7 +70,15 @@ def test_python_gets_every_frame_of_a_file_with_its_detections(detector, tmp_pat
     path = write_video(tmp_path / "a.mp4", range(12), Fraction(1, 10))
     pairs = list(detector.video(path))
     assert [int(frame[40, 40, 1]) for frame, _ in pairs] == pytest.approx(range(20, 44, 2), abs=2)
-    assert all(len(found) and found.boxes.equal(detector(frame).boxes) for frame, found in pairs)
+    assert all(len(found) and found.scores.allclose(detector(frame).scores, atol=1e-4) for frame, found in pairs)
+
+
+def test_images_that_run_side_by_side_get_their_own_detections(trained, monkeypatch):
+    monkeypatch.setattr("torch.get_num_threads", lambda: 2)
+    detector = Detector(trained / "onnx/detector.onnx", bfloat16=False, score=0.01)
+    images = sorted((trained / "examples").iterdir()) * 2
+    for image, found in zip(images, detector(images), strict=True):
+        assert found.scores.allclose(detector(image).scores, atol=1e-4)
 
 
 def test_leaving_the_loop_early_ends_the_threads(detector, tmp_path):
