@@ -1,6 +1,6 @@
-"""Prediction against torchvision's SSDLite320 with the same trained weights, and the shipped detector's speed.
+"""Prediction against torchvision's SSDLite320 with the same trained weights.
 
-python experiments/use.py RACE/ssdlite/weights.pt VIDEO IMAGES [image video folder memory shipped]
+python experiments/use.py RACE/ssdlite/weights.pt VIDEO IMAGES [image video folder memory]
 
 The weights are those that race.py leaves. IMAGES is a folder of at least 1,000.
 """
@@ -121,17 +121,8 @@ def memory(theirs, checkpoint, options, folder):
         print_row(f"From its ONNX file, {count:,} frames", f"{said}; {cost.gigabytes:.2f} GB", "", "")
 
 
-def shipped(theirs, checkpoint, options, folder):
-    seconds, detector = timed(Detector)
-    each = milliseconds(detector, [*map(read_image, sorted(options.images.iterdir())[:15])])
-    print_row("The shipped detector, one image in Python", f"{each:.0f} ms; {seconds:.1f} s to load", "", "")
-    print_row(
-        "The shipped detector, 100 frames", predict("voc", start_of(options.video, 100, folder), folder)[2], "", ""
-    )
-
-
 if __name__ == "__main__":
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (image, video, folder, memory, shipped)}
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (image, video, folder, memory)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for name in ("weights", "video", "images"):
         parser.add_argument(name, type=Path)

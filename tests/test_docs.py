@@ -6,6 +6,7 @@ import re
 import shlex
 import sys
 from collections import Counter
+from fractions import Fraction
 from pathlib import Path
 
 import pytest
@@ -16,10 +17,11 @@ from ssd_lightning.config import leaves
 from ssd_lightning.inference.checkpoint import Checkpoint
 from ssd_lightning.model import NMS
 from tests.helpers import TINY, assert_same, composed, metrics, quick_and_slow, table, weights, write_image
+from tests.inference.test_video import write_video
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
-_WITH_FILES = ("predict.md", "extending.md")
+_WITH_FILES = ("predict.md", "extending.md", "real-time.md")
 
 
 def page_text(page):
@@ -42,6 +44,8 @@ def run_commands(ssd, text):
         _, command, *arguments = shlex.split(line)
         chosen = {text.partition("=")[0] for text in arguments} - {"head"}  # another choice of a group has other keys
         short = [text for text in TINY if text.partition(".")[0] not in chosen]
+        if "experiment=mobile" in arguments:  # which has strides
+            short.remove("anchors.grids=[4,2]")
         if any(text.startswith("logger.") for text in arguments):
             short.remove("logger=csv")
         ssd(command, *(short if command in ("train", "lr", "promote") else ()), *arguments)
@@ -64,6 +68,16 @@ def test_the_examples_of_prediction_run(ssd):
     run_commands(ssd, page_text("predict.md"))
     exec(blocks(page_text("predict.md"), "python")[0], {})
     assert Path("triangles.png").exists()
+
+
+@pytest.mark.slow
+def test_the_examples_of_real_time_detection_run(ssd, capsys):
+    write_image(Path("photos/a.jpg"))
+    write_video("street.mp4", range(3), Fraction(1, 10))
+    run_commands(ssd, page_text("real-time.md"))
+    capsys.readouterr()
+    exec(blocks(page_text("real-time.md"), "python")[0], {})
+    assert capsys.readouterr().out.count("tensor(") == 3
 
 
 @pytest.mark.slow
@@ -166,7 +180,7 @@ def test_the_reference_has_every_key_and_no_other():
     listed = {key for cell in re.findall(r"^\| (`.*?) \|", keys, re.MULTILINE) for key in re.findall(r"`(.*?)`", cell)}
     real = {".".join(key.split(".")[:2]) for key, _ in leaves(composed()) if not key.endswith("_target_")}
     real = {re.sub(r"^(trainer|logger)\..*", r"\1.*", key) for key in real}
-    assert listed == real | {"out", "dry_run", "reuse", "augment.geometry", "augment.transforms"}
+    assert listed == real | {"out", "dry_run", "reuse", "augment.geometry", "augment.transforms", "augment.mix"}
 
 
 def test_every_link_leads_to_a_file_and_a_heading():

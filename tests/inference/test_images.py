@@ -20,7 +20,8 @@ from ssd_lightning import Detections, Detector, UserError, draw
 from ssd_lightning.colours import colour
 from ssd_lightning.data.generated import generated_set
 from ssd_lightning.data.images import IMAGE_SUFFIXES, as_pixels
-from tests.helpers import metrics, serving, snapshot, write_coco, write_image
+from ssd_lightning.pretrained import locate
+from tests.helpers import metrics, quick_and_slow, serving, snapshot, write_coco, write_image
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +96,7 @@ def test_an_unreadable_file_is_named_and_the_rest_are_done(ssd, trained):
         ("predict", "needs a source"),
         ("predict source=nowhere", "does not exist"),
         ("predict sorce=a.jpg", "did you mean source?"),
-        ("predict source=a.jpg checkpoint=vco", "one of voc, ssd300_coco"),
+        ("predict source=a.jpg checkpoint=vco", "one of voc, voc_mobile, ssd300_coco"),
         ("predict source=a.jpg checkpoint=half.ckpt", "is damaged"),
         ("predict source=a.jpg checkpoint=half.onnx", "is damaged"),
         ("predict source=a.jpg checkpoint=foreign.pth", "is not a detector of ours"),
@@ -205,15 +206,15 @@ def test_torchvisions_coco_weights_come_by_name_with_cocos_classes(monkeypatch, 
     assert (categories["person"], categories["stop sign"], categories["toothbrush"], len(requests)) == (1, 13, 90, 2)
 
 
-@pytest.mark.slow
-def test_the_shipped_detector_finds_the_known_objects_of_a_photograph(voc_mini):
+@pytest.mark.parametrize("name", quick_and_slow(["voc", "voc_mobile"], lambda name: name == "voc_mobile"))
+def test_a_shipped_detector_finds_the_known_objects_of_a_photograph(voc_mini, name):
     from ssd_lightning.boxes import iou
     from ssd_lightning.data import Catalog
 
-    records, detector, hits = Catalog(voc_mini).split("test")[:4], Detector(), []
+    records, detector, hits = Catalog(voc_mini).split("test")[:4], Detector(name), []
     for record, found in zip(records, detector([record.image for record in records]), strict=True):
-        for box, name in zip(*((easy := record.select_objects(~record.difficult)).boxes, easy.names), strict=True):
-            hits.append(bool((iou(found.filter(classes=name).boxes, torch.tensor(box)[None].float()) > 0.5).any()))
+        for box, kind in zip(*((easy := record.select_objects(~record.difficult)).boxes, easy.names), strict=True):
+            hits.append(bool((iou(found.filter(classes=kind).boxes, torch.tensor(box)[None].float()) > 0.5).any()))
     assert np.mean(hits) >= 0.6
 
 
@@ -226,6 +227,12 @@ def test_the_shipped_detector_scores_the_same_exported(ssd, voc_mini):
     print(scores)
     assert scores[0] == pytest.approx(scores[1], abs=1e-3)
     assert scores[0] > 0.75
+
+
+def test_the_real_time_detector_is_small_and_holds_its_backbone():
+    file = locate("voc_mobile")
+    assert file.stat().st_size <= 12e6
+    assert isinstance(torch.load(file, weights_only=True)["backbone"], dict)
 
 
 def test_python_loads_no_hydra_lightning_or_telemetry(trained, photo):
