@@ -45,8 +45,7 @@ usage: ssd train [-m] [KEY=VALUE ...]
   hydra/sweeper=race   Train only what may be the best; joint=true shares a backbone that trains
   hydra/sweeper=ablation   Change one key at a time; hydra.sweeper.paired=[A,B] sweeps keys in pairs
   experiment=          fast, mobile, tutorial, ssd300, ssd512, mobilenet_v1, ssdlite320
-  matcher=             ssd, atss, task_aligned
-  loss=                multibox, bce, focal, quality_focal
+  matcher=             ssd, atss, task_aligned    loss=  multibox, bce, focal, quality_focal
   head=                fused, plain, depthwise, tutorial
   augment=             maps, zoom, mosaic, ssd, tutorial, none    nms=  greedy, soft, agnostic
   checkpoint=RUN       Fine-tune this detector, on other classes or anchors if need be

@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import threading
 import time
 from fractions import Fraction
@@ -15,7 +16,6 @@ import pytest
 from ssd_lightning import Detector, UserError
 from ssd_lightning.inference.live import LiveFrames
 from ssd_lightning.inference.video import Frame
-from ssd_lightning.inference.window import Window
 from tests.helpers import metrics
 from tests.inference.test_video import frames, write_video
 
@@ -145,21 +145,30 @@ def test_a_camera_that_is_unplugged_keeps_its_recording(ssd, trained, camera):
     assert len(frames(next(Path("o/annotated").iterdir()))) == metrics("o")["frames"]
 
 
-def test_show_plays_a_video_until_its_window_is_closed(ssd, trained, display, monkeypatch):
-    shown = []
-    show = Window.show
+CLOSES_AFTER_THREE_FRAMES = """
+from ssd_lightning.cli.main import main
+from ssd_lightning.inference.window import Window
 
-    def show_then_close(window, pixels):
-        show(window, pixels)
-        shown.append((window._photo.width(), window._photo.height()))
-        if len(shown) == 3:
-            window._root.tk.call(window._root.protocol("WM_DELETE_WINDOW"))
+show, shown = Window.show, []
 
-    monkeypatch.setattr(Window, "show", show_then_close)
-    path = write_video("a.mp4", range(100), Fraction(1, 10), sound="aac")
-    ssd("predict", f"checkpoint={trained / 'onnx/detector.onnx'}", f"source={path}", "show=true", "out=o")
-    assert shown == [(64, 48)] * 3
-    assert len(frames("o/annotated/a.mp4")) == 3
+def show_then_close(window, pixels):
+    show(window, pixels)
+    shown.append(print("shown", window._photo.width(), window._photo.height()))
+    if len(shown) == 3:
+        window._root.tk.call(window._root.protocol("WM_DELETE_WINDOW"))
+
+Window.show = show_then_close
+main()
+"""
+
+
+def test_show_plays_a_video_until_its_window_is_closed(trained, display, tmp_path):
+    path = write_video(tmp_path / "a.mp4", range(100), Fraction(1, 10), sound="aac")
+    options = f"checkpoint={trained / 'onnx/detector.onnx'}", f"source={path}", "show=true", f"out={tmp_path / 'o'}"
+    # In a process of its own, since Xlib ends a process that outlives its display.
+    said = subprocess.check_output([sys.executable, "-c", CLOSES_AFTER_THREE_FRAMES, "predict", *options], text=True)
+    assert said.count("shown 64 48") == 3
+    assert len(frames(tmp_path / "o/annotated/a.mp4")) == 3
 
 
 def test_show_needs_a_display_and_a_video(ssd, trained, monkeypatch):
