@@ -21,9 +21,8 @@ class OpenVinoModel:
     """
 
     def __init__(self, model: bytes, size: tuple[int, int], bfloat16: bool) -> None:
-        self._core = openvino().Core()
-        self._graph = self._core.read_model(model)
-        self._graph.reshape({"images": [1, *size, 3]})
+        self._model = model
+        self._size = size
         self._threads = torch.get_num_threads()
         self._precision = "bf16" if bfloat16 else "f32"
         self._request = self._compiled(streams=1).create_infer_request()
@@ -52,5 +51,9 @@ class OpenVinoModel:
         return [self._compiled(streams=min(self._threads, _MOST_STREAMS)).create_infer_request()]
 
     def _compiled(self, streams: int) -> Any:
+        # The graph is not kept: it needs the reader's library, which OpenVINO may unload together with the core.
+        core = openvino().Core()
+        graph = core.read_model(self._model)
+        graph.reshape({"images": [1, *self._size, 3]})
         options = {"NUM_STREAMS": streams, "INFERENCE_NUM_THREADS": self._threads, "ENABLE_CPU_PINNING": False}
-        return self._core.compile_model(self._graph, "CPU", options | {"INFERENCE_PRECISION_HINT": self._precision})
+        return core.compile_model(graph, "CPU", options | {"INFERENCE_PRECISION_HINT": self._precision})
