@@ -175,5 +175,8 @@ def test_show_needs_a_display_and_a_video(ssd, trained, monkeypatch):
     pytest.importorskip("tkinter")
     monkeypatch.delenv("DISPLAY", raising=False)
     options = "predict", f"checkpoint={trained / 'onnx/detector.onnx'}", "show=true", "out=o"
-    assert "needs a display" in ssd(*options, f"source={write_video('a.mp4', range(3), Fraction(1, 10))}", status=2).err
+    video = write_video("a.mp4", range(3), Fraction(1, 10))
+    # In a process of its own, since Tcl aborts if another thread later collects its interpreter as garbage.
+    command = [sys.executable, "-m", "ssd_lightning", *options, f"source={video}"]
+    assert "needs a display" in subprocess.run(command, capture_output=True, text=True).stderr
     assert "is neither" in ssd(*options, f"source={trained / 'examples'}", status=2).err
