@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ssd_lightning.inference.exported import as_detections
-from ssd_lightning.model.greedy import openvino
+from ssd_lightning.model.greedy import openvino_core
 from ssd_lightning.structures import Detections, joined
 
 _MOST_STREAMS = 4  # each holds activations of its own
@@ -51,8 +51,7 @@ class OpenVinoModel:
         return [self._compiled(streams=min(self._threads, _MOST_STREAMS)).create_infer_request()]
 
     def _compiled(self, streams: int) -> Any:
-        # The graph is not kept: it needs the reader's library, which OpenVINO may unload together with the core.
-        core = openvino().Core()
+        core = openvino_core()
         graph = core.read_model(self._model)
         graph.reshape({"images": [1, *self._size, 3]})
         options = {"NUM_STREAMS": streams, "INFERENCE_NUM_THREADS": self._threads, "ENABLE_CPU_PINNING": False}

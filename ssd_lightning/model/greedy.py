@@ -77,13 +77,23 @@ def cuda_kernel(device: torch.device) -> Callable[[Tensor, Tensor, float, int], 
 
 @cache
 def _openvino_kernel() -> Any:
-    library = openvino()
+    core = openvino_core()
     ops = importlib.import_module("openvino.opset13")
     shapes = ([-1, -1, 4], np.float32), ([-1, 1, -1], np.float32), ([1], np.int32), ([1], np.float32)
     inputs = [ops.parameter(*shape) for shape in shapes]
-    graph = library.Model([ops.non_max_suppression(*inputs, sort_result_descending=False).output(0)], inputs)
+    graph = openvino().Model([ops.non_max_suppression(*inputs, sort_result_descending=False).output(0)], inputs)
     options = {"INFERENCE_NUM_THREADS": 1, "ENABLE_CPU_PINNING": False, "INFERENCE_PRECISION_HINT": "f32"}
-    return library.Core().compile_model(graph, "CPU", options)
+    return core.compile_model(graph, "CPU", options)
+
+
+@cache
+def openvino_core() -> Any:
+    """Returns the process's one OpenVINO core, which is never freed.
+
+    Each core installs a stack for signal handlers, and restores the previous one when it is freed. Two cores that are
+    freed in the order of their creation leave a stack that is gone, and the next signal kills the process.
+    """
+    return openvino().Core()
 
 
 def openvino() -> Any:

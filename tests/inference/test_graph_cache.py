@@ -65,3 +65,24 @@ def test_the_graphs_that_were_used_longest_ago_make_room(exports, monkeypatch):
         for file in graph_cache.graph_folder().iterdir():  # a file system's clock may be too coarse to order them
             os.utime(file, (0, file.stat().st_mtime - 10))
     assert made == ["a", "b", "c", "b"]
+
+
+SIGNAL_AFTER_TWO_DETECTORS = """
+import gc, signal, sys, numpy
+from ssd_lightning import Detector
+
+signal.signal(signal.SIGUSR1, lambda *_: print("handled"))
+detectors = [Detector(sys.argv[1], device="cpu") for _ in range(2)]
+for detector in detectors:
+    detector(numpy.zeros((8, 8, 3), "uint8"))
+del detector
+while detectors:
+    detectors.pop(0)
+    gc.collect()
+signal.raise_signal(signal.SIGUSR1)
+"""
+
+
+def test_a_process_survives_a_signal_after_its_detectors_are_freed(trained):
+    command = [sys.executable, "-c", SIGNAL_AFTER_TWO_DETECTORS, trained / "onnx/detector.onnx"]
+    assert subprocess.check_output(command, text=True) == "handled\n"

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ssd_lightning.model import NMS, ClassAgnosticNMS, SoftNMS
 from ssd_lightning.model.candidates import select_candidates, with_topk
-from ssd_lightning.model.greedy import greedy, openvino, with_torchvision
+from ssd_lightning.model.greedy import greedy, openvino, openvino_core, with_torchvision
 from tests.helpers import cells, predictions, random_targets
 
 
@@ -100,7 +100,7 @@ def test_gaussian_soft_nms_gives_openvinos_scores():
     # These are the boxes per class, the IoU that drops a box, the score floor, and a sigma that is half the paper's.
     options = [ops.constant(value) for value in (np.int32(60), np.float32(1), np.float32(0.05), np.float32(0.15))]
     graph = library.Model([ops.non_max_suppression(*inputs, *options).output(1)], inputs)
-    rows = library.Core().compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(arrays)[0]
+    rows = openvino_core().compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(arrays)[0]
 
     found = SoftNMS(score=0.05, method="gaussian", sigma=0.3)(boxes, scores)
     for image in range(2):
