@@ -1,4 +1,4 @@
-"""The training objects after one epoch of augmentation."""
+"""The training objects after augmentation."""
 
 from collections.abc import Sequence
 
@@ -11,10 +11,15 @@ from ssd_lightning.structures import Targets
 _SIDE = 32  # boxes are fractions of the image, so the input's size does not matter
 
 
-def augmented_objects(records: Records, classes: Sequence[str], augment: Augment, seed: int) -> Targets:
-    """Returns the objects of the first epoch's augmented images, with boxes as fractions of the image."""
+def augmented_objects(records: Records, classes: Sequence[str], augment: Augment, seed: int, images: int) -> Targets:
+    """Returns the objects of so many augmented images, with boxes as fractions of the image.
+
+    The images are drawn in a random order, epoch after epoch.
+    """
     dataset = _BlankImageSet(records, classes, (_SIDE, _SIDE), augment, seed)
-    return dataset.__getitems__([(0, index) for index in range(len(records))]).targets.normalized()
+    order = np.random.default_rng(seed).permutation(len(records)).tolist()
+    samples = [(drawn // len(order), order[drawn % len(order)]) for drawn in range(images)]
+    return dataset.__getitems__(samples).targets.normalized()
 
 
 class _BlankImageSet(TrainingSet):

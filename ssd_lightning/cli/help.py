@@ -6,7 +6,7 @@ usage: ssd COMMAND [-m] [KEY=VALUE ...]
 Train, sweep and score single-shot detectors.
 
   ssd data     Check a data set, and picture it in one page
-  ssd anchors  Measure how well default boxes cover the labels, or fit better ones
+  ssd anchors  Measure how well default boxes cover the labels; fit or prune them
   ssd train    Train one detector, or with -m a sweep of them together
   ssd report   Rank a sweep by any metric, merge several, and write tables for a paper
   ssd compare  Say how well cheap sweeps rank settings as a costly one does
@@ -91,10 +91,12 @@ usage: ssd anchors [-m] [KEY=VALUE ...]
   ssd anchors data.root=DIR                    how well the default boxes fit the labels
   ssd anchors -m data.root=DIR anchors.k=1,3,6 anchors.zoom=2,3,4
   ssd anchors data.root=DIR fit=true out=fit   then: ssd train anchors=fit/anchors.yaml
+  ssd anchors checkpoint=RUN prune=true        which boxes a trained detector can do without
 
   data.root=DIR        A data set's folder; only YOLO data needs its images
   fit=true             Propose sizes and ratios for each grid, and write anchors.yaml
   budget=N             With fit=true, choose each grid's k too, for at most N boxes
+  prune=true           Write the fewest boxes that lose at most tolerance=0.005 of monitor=
   augmented=true       Use the boxes as they are after augmentation
   Other keys           experiment anchors anchors.* matcher matcher.* data.train data.val out
 

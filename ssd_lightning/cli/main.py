@@ -15,6 +15,7 @@ from ssd_lightning.cli.help import COMMANDS, GENERAL
 from ssd_lightning.errors import UserError, suggest
 from ssd_lightning.process import importing, start_forkserver
 
+_PRUNING = "anchors prune=true"
 # The commands that compose a config and make run folders, by their module and class in `commands/`.
 _JOB_COMMANDS = {
     "train": "train:Train",
@@ -22,6 +23,7 @@ _JOB_COMMANDS = {
     "eval": "evaluate:Eval",
     "data": "data:CheckData",
     "anchors": "anchors:EvaluateAnchors",
+    _PRUNING: "prune:PruneAnchors",
     "explain": "explain:Explain",
     "lr": "lr:FindRate",
 }
@@ -65,12 +67,14 @@ def _run_jobs(name: str, arguments: Sequence[str]) -> int:
             finalists_command = _command_class(_FINALIST_COMMANDS[name])
         command, options.overrides = finalists_command.from_arguments(options.overrides)
         options.multirun = True
-    base = "eval" if name == "eval" else "train"
+    if name == "anchors" and any(map(_asks_to_prune, options.overrides)):
+        name = _PRUNING
+    base = "eval" if name in ("eval", _PRUNING) else "train"
     composer = Composer(base, options.overrides, options.multirun, options.config_dir, options.config_name)
     if options.cfg:
         print(composer.as_yaml(options.cfg), end="")
         return 0
-    if composer.multirun and name in ("data", "explain", "lr"):
+    if composer.multirun and name in ("data", "explain", "lr", _PRUNING):
         raise UserError(f"ssd {name} does not sweep: remove -m, and give each key one value.")
     launcher = composer.setting("hydra.launcher._target_")
     if composer.multirun and name != "anchors" and launcher.endswith("LocalExecutor"):
@@ -85,8 +89,13 @@ def _run_jobs(name: str, arguments: Sequence[str]) -> int:
         return 0 if run_command(command, composer) else 1
     except (KeyboardInterrupt, SystemExit):  # Lightning turns the first into the second
         if (composer.out / ".lock").exists():  # the runs have their folders
-            _say_how_to_resume([name, *arguments], composer.out, on_cluster="Slurm" in launcher)
+            _say_how_to_resume([name.split()[0], *arguments], composer.out, on_cluster="Slurm" in launcher)
         return 130
+
+
+def _asks_to_prune(argument: str) -> bool:
+    key, _, value = argument.lstrip("+").partition("=")
+    return key == "checkpoint" or (key == "prune" and value.lower() != "false")
 
 
 def _names_a_sweep(argument: str) -> bool:

@@ -1,6 +1,8 @@
 """`ssd anchors` measures how well default boxes cover the labelled objects, and fits better ones."""
 
 import json
+import math
+import shlex
 from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
@@ -11,7 +13,7 @@ import yaml
 from rich.console import RenderableType
 
 from ssd_lightning.analysis.coverage import evaluate_anchors
-from ssd_lightning.analysis.fit import fit
+from ssd_lightning.analysis.fit import FITTED_OBJECTS, LEAST_RECALL_GAIN, fit
 from ssd_lightning.analysis.labels import training_objects
 from ssd_lightning.commands.labels import LOADER_KEYS, labels_only, resolve_input_size
 from ssd_lightning.config import Config, build, without
@@ -51,12 +53,12 @@ class _Labels(NamedTuple):
 def _options(fit: bool = False, budget: Count | None = None, augmented: bool = False, seed: Whole = 0) -> Config:
     if budget and not fit:
         raise UserError("is for fitting: add fit=true.", "budget")
-    return {"fit": fit, "budget": budget, "augmented": augmented} | ({"seed": seed} if augmented else {})
+    return {"fit": fit, "budget": budget, "augmented": augmented} | ({"seed": seed} if augmented or fit else {})
 
 
 class EvaluateAnchors(Command):
     required_keys = ("data", "anchors", "matcher")
-    optional_keys = ("fit", "budget", "augmented", "augment", "seed")
+    optional_keys = ("fit", "budget", "augmented", "augment", "seed", "prune")
     in_process = True
 
     def complete(self, config: Config, typed: Collection[str]) -> Config:
@@ -64,7 +66,7 @@ class EvaluateAnchors(Command):
         sections = {"anchors": config["anchors"], "matcher": config["matcher"]}
         if _depends_on_input(config, typed):
             sections["data"] = without(config["data"], *LOADER_KEYS)
-        if options["augmented"]:
+        if options["augmented"] or options["fit"]:
             sections["augment"] = config["augment"]
         elif unread := [key for key in typed if key.split(".")[0] in ("augment", "seed")]:
             raise UserError(f"{unread[0]} has no effect on the labels as they are: add augmented=true.")
@@ -95,10 +97,12 @@ class EvaluateAnchors(Command):
         labels = self._labels(config)
         anchor_sets = {"given": _anchors(config)}
         if config["fit"]:
-            anchor_sets["fitted"] = fit(anchor_sets["given"], labels.train.boxes, config["budget"])
-            node = json.loads(json.dumps({"_target_": "ssd_lightning.model.Anchors"} | asdict(anchor_sets["fitted"])))
-            write_text(run.folder / "anchors.yaml", yaml.safe_dump(node, sort_keys=False, default_flow_style=None))
+            objects = _augmented(labels, config, FITTED_OBJECTS)
+            anchor_sets["fitted"] = fit(anchor_sets["given"], objects, config["budget"])
+            write_anchors(anchor_sets["fitted"], run.folder / "anchors.yaml")
         metrics = _write_tables(anchor_sets, build(config["matcher"], "matcher"), labels, run.folder)
+        if config["fit"]:
+            metrics["fitted/changed"] = int(anchor_sets["fitted"] != anchor_sets["given"])
         if group.folder == run.folder:  # a sweep has its report
             from ssd_lightning.report.plots.shapes import plot_shapes
 
@@ -130,15 +134,29 @@ class EvaluateAnchors(Command):
             )
             lines.append(f"Never matched: {listing(dict.fromkeys(names), 12)}.")
         lines.append(f"Shapes: {run.folder / 'shapes.png'}")
-        if fitted:
+        if fitted and metrics["fitted/changed"]:
+            setting = shlex.quote(f"anchors={run.folder / 'anchors.yaml'}")
+            lines.append(f"The fitted boxes cover many more objects. To train with them, add {setting}")
+        elif fitted:
             lines.append(
-                f"A better fit may score worse, so train both: -m anchors=default,{run.folder / 'anchors.yaml'}"
+                f"Fitting would cover under {LEAST_RECALL_GAIN:.0%} more of the objects, so anchors.yaml keeps the "
+                "given boxes."
             )
         return lines
 
     def _labels(self, config: Config) -> _Labels:
-        settings = without(config["data"], "size", "keep_aspect"), config.get("augment"), config.get("seed", 0)
-        return self._cached(lambda: _read_labels(*settings), "labels", settings)
+        data = without(config["data"], "size", "keep_aspect")
+        labels = self._cached(lambda: _read_labels(data), "labels", data)
+        if not config["augmented"]:
+            return labels
+        key = "augmented", data, config["augment"], config["seed"]
+        return self._cached(lambda: labels._replace(train=_augmented(labels, config)), *key)
+
+
+def write_anchors(anchors: Anchors, path: Path) -> None:
+    """Writes a YAML file that `anchors=PATH` takes."""
+    node = json.loads(json.dumps({"_target_": "ssd_lightning.model.Anchors"} | asdict(anchors)))
+    write_text(path, yaml.safe_dump(node, sort_keys=False, default_flow_style=None))
 
 
 def _depends_on_input(config: Config, typed: Collection[str]) -> bool:
@@ -152,20 +170,30 @@ def _anchors(config: Config) -> Anchors:
     return anchors.for_input(config["data"]["size"]) if anchors.strides else anchors
 
 
-def _read_labels(data: Config, augment: Config | None, seed: int) -> _Labels:
+def _read_labels(data: Config) -> _Labels:
     catalog = build(labels_only({"data": data})["data"], "data", need_images=False)
     splits = [catalog.split(split) for split in ("train", "val")]
     train, val = map(training_objects, splits)  # which refuses an image of unknown size
     if tiling := tiling_of(data):
         splits = [Tiles(records, tiling).records for records in splits]
         train, val = map(training_objects, splits)
-    if augment:
-        from ssd_lightning.analysis.augmented import augmented_objects
-
-        train = augmented_objects(splits[0], list(catalog.categories), build(augment, "augment"), seed)
     if not len(train.labels):
         raise UserError(f"The training split of {catalog.root} has no objects to match anchors with: label some.")
     return _Labels(catalog, splits[0], train, val)
+
+
+def _augmented(labels: _Labels, config: Config, count: int | None = None) -> Targets:
+    """Returns the training objects after augmentation: those of one epoch, or else about `count` of them."""
+    from ssd_lightning.analysis.augmented import augmented_objects
+
+    images = len(labels.samples)
+    if count:
+        images = math.ceil(count * images / len(labels.train.labels))
+    augment = build(config["augment"], "augment")
+    objects = augmented_objects(labels.samples, list(labels.catalog.categories), augment, config["seed"], images)
+    if not len(objects.labels):
+        raise UserError("The augmentation leaves no objects to match anchors with: choose another augment.")
+    return objects
 
 
 def _write_tables(anchor_sets: dict[str, Anchors], matcher: Matcher, labels: _Labels, folder: Path) -> Metrics:

@@ -1,8 +1,10 @@
 """`ssd eval`: scores a checkpoint, an exported detector, or another detector's saved detections."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
+from typing import ClassVar
 
+import pytorch_lightning as pl
 import torch
 from pytorch_lightning.plugins.environments import ClusterEnvironment
 
@@ -15,7 +17,7 @@ from ssd_lightning.evaluation import Scorer
 from ssd_lightning.evaluation.artifacts import ArtifactWriter
 from ssd_lightning.evaluation.scorer import summary_metrics
 from ssd_lightning.files import digest, file_digest
-from ssd_lightning.inference.checkpoint import ModelMetadata
+from ssd_lightning.inference.checkpoint import Checkpoint, ModelMetadata
 from ssd_lightning.inference.exported import Exported, open_detector
 from ssd_lightning.inference.lineage import seen_images
 from ssd_lightning.inference.nms_caps import default_caps
@@ -48,25 +50,17 @@ def evaluate_group(
         return
     checkpoint = open_detector(Path(config["checkpoint"]), config["trust"] is True)
     data = scored_data(config, checkpoint)
+    progress = ProgressFile(group.progress)
     if isinstance(checkpoint, Exported):
         release_device()
         for run in runs:
-            _score_exported(run, checkpoint, data, group.out)
+            _score_exported(run, checkpoint, data, group.out, progress)
         return
 
-    scoring = data.catalog.scoring
-    backbone = checkpoint.built_backbone(config)
-    recipe = builders.build_recipe(config)
-    module = SSDModule(backbone, data.classes, recipe, scoring=scoring, cuda_graphs=config.get("cuda_graphs", False))
+    module = module_to_score(config, checkpoint, data)
     [member] = module.members
-    checkpoint.fill(member.head, checkpoint.head)
     member.use_nms([build(run.config["nms"], "nms") for run in runs])
-    data.validates_on = config["split"]
-    callbacks = [ProgressFile(group.progress), WaitForTiming()]
-    trainer = builders.build_trainer(config, callbacks, cluster=cluster, default_root_dir=runs[0].folder)
-    trainer.validate(module, data, verbose=False)
-    if not member.is_healthy:
-        raise UserError(f"{config['checkpoint']} gives outputs that are not finite: try trainer.precision=32-true.")
+    trainer = validate(runs[0], module, data, [progress, WaitForTiming()], cluster)
 
     evaluator = Evaluator(trainer, module, data, group.out)
     if trainer.is_global_zero:
@@ -74,8 +68,34 @@ def evaluate_group(
     release_device()
     if trainer.is_global_zero:
         for nms_index, run in enumerate(runs):
-            evaluator.write(run, _monitor(config, scoring), member, nms_index)
+            evaluator.write(run, _monitor(config, data.catalog.scoring), member, nms_index)
             _finish(run, member.figures[nms_index], evaluator.costs(member))
+
+
+def module_to_score(config: Config, checkpoint: Checkpoint, data: DetectionDataModule) -> SSDModule:
+    """Returns a module with one member, which has the checkpoint's weights."""
+    backbone = checkpoint.built_backbone(config)
+    recipe = builders.build_recipe(config)
+    cuda_graphs = config.get("cuda_graphs", False)
+    module = SSDModule(backbone, data.classes, recipe, scoring=data.catalog.scoring, cuda_graphs=cuda_graphs)
+    checkpoint.fill(module.members[0].head, checkpoint.head)
+    return module
+
+
+def validate(
+    run: Run,
+    module: SSDModule,
+    data: DetectionDataModule,
+    callbacks: Sequence[pl.Callback],
+    cluster: ClusterEnvironment | None = None,
+) -> pl.Trainer:
+    """Scores the module on the run's split, and returns the Trainer that did so."""
+    data.validates_on = run.config["split"]
+    trainer = builders.build_trainer(run.config, callbacks, cluster=cluster, default_root_dir=run.folder)
+    trainer.validate(module, data, verbose=False)
+    if not module.members[0].is_healthy:
+        raise UserError(f"{run.config['checkpoint']} gives outputs that are not finite: try trainer.precision=32-true.")
+    return trainer
 
 
 def scored_data(config: Config, metadata: ModelMetadata) -> DetectionDataModule:
@@ -102,14 +122,14 @@ def _monitor(config: Config, scoring: str) -> str:
     return f"{config['split']}/{summary_metrics(scoring)[0]}"
 
 
-def _score_exported(run: Run, exported: Exported, data: DetectionDataModule, out: Path) -> None:
+def _score_exported(run: Run, exported: Exported, data: DetectionDataModule, out: Path, progress: ProgressFile) -> None:
     """Scores an exported detector. NMS is inside it, so each NMS config takes a pass of its own."""
     config = run.config
     scoring = data.catalog.scoring
     dataset = data.dataset(config["split"])
     nms = build(config["nms"], "nms")
     scorer = scorer_for(data.classes, scoring, dataset.tiles, nms)
-    for index in range(len(dataset)):
+    for index in progress.count(range(len(dataset)), "scoring"):
         images, targets, *_ = dataset.__getitems__([index])
         assert images is not None
         scorer.update(exported.runtime(images.permute(0, 2, 3, 1).numpy(), nms).scaled(targets.sizes), targets)
@@ -142,7 +162,7 @@ class Eval(DetectorCommand):
     """Checks each job in the command's own process, before a worker calls `evaluate_group`."""
 
     required_keys = ("checkpoint", "detections", "split", "trust", "data", "trainer")
-    optional_keys = ("nms", "cuda_graphs")
+    optional_keys: ClassVar[tuple[str, ...]] = ("nms", "cuda_graphs")
     work = staticmethod(evaluate_group)
 
     def complete(self, config: Config, typed: Collection[str]) -> Config:

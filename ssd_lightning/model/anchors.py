@@ -77,6 +77,22 @@ class Anchors:
         except UserError as error:
             raise UserError(f"anchors.strides are too fine for an input of {height}x{width}: {error}") from None
 
+    def with_shapes(self, shapes: Sequence[Tensor]) -> Self:
+        """Returns the spec with these widths and heights [k, 2] for each grid, and without the grids that get none."""
+
+        def rounded(values: Tensor) -> list[float]:
+            return [float(f"{value:.4g}") for value in values.tolist()]
+
+        levels = [level for level, grid_shapes in enumerate(shapes) if len(grid_shapes)]
+        return replace(
+            self,
+            grids=[self.grids[level] for level in levels],
+            k=[len(shapes[level]) for level in levels],
+            scales=[rounded(shapes[level].prod(dim=1).sqrt()) for level in levels],
+            ratios=[rounded(shapes[level][:, 0] / shapes[level][:, 1]) for level in levels],
+            steps=[self.steps[level] for level in levels] if self.steps else None,
+        )
+
     @property
     def cells(self) -> list[tuple[int, int]]:
         """The rows and columns of each grid."""

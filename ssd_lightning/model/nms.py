@@ -1,6 +1,6 @@
 """The choices of the `nms` group: non-maximum suppression for a batch of images."""
 
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,23 @@ from ssd_lightning.model.greedy import greedy
 from ssd_lightning.model.predictions import Predictions
 from ssd_lightning.settings import Count, Fraction, Positive, component
 from ssd_lightning.structures import PADDING, Detections
+
+
+class Candidates(NamedTuple):
+    """The (box, class) pairs of each image that compete in NMS, best first and padded with scores of 0."""
+
+    boxes: Tensor  # [B, N, 4]
+    scores: Tensor  # [B, N]
+    labels: Tensor  # [B, N]
+    anchor_idxs: Tensor  # [B, N]
+
+    def only(self, kept: Tensor) -> "Candidates":
+        """Returns those for which `kept` [B, N] is true."""
+        kept = kept & (self.scores > 0)
+        order = (~kept).argsort(dim=1, stable=True)[:, : int(kept.sum(dim=1).max())]
+        columns = self.scores * kept, self.labels, self.anchor_idxs
+        boxes = self.boxes.gather(1, order[..., None].expand(-1, -1, 4))
+        return Candidates(boxes, *(column.gather(1, order) for column in columns))
 
 
 @component
@@ -47,14 +64,20 @@ class NMS:
 
         With the standard `suppress`, nothing in it waits for a CUDA device.
         """
+        return self.survivors(self.select(boxes, scores))
+
+    def select(self, boxes: Tensor, scores: Tensor) -> Candidates:
+        """Returns the best (box, class) pairs among boxes [B, A, 4] with scores [B, A, C]."""
         classes = scores.shape[2]
         scores, pair_idxs = select_candidates(scores.float().flatten(1), self.score, self.candidates)
         anchor_idxs = pair_idxs // classes
-        labels = pair_idxs % classes
         boxes = boxes.float().gather(1, anchor_idxs[..., None].expand(-1, -1, 4)).clamp(0, 1)
+        return Candidates(boxes, scores, pair_idxs % classes, anchor_idxs)
 
+    def survivors(self, candidates: Candidates) -> Detections:
+        """Returns the candidates that `suppress` keeps, with padding rows."""
+        boxes, scores, labels, anchor_idxs = candidates
         kept_scores, kept_idxs = self.suppress(boxes, scores, labels)
-
         kept_idxs = kept_idxs[:, : self.top]
         kept_scores = kept_scores[:, : self.top].flatten()
         image_idxs = torch.arange(len(boxes), device=boxes.device)[:, None].expand_as(kept_idxs).flatten()

@@ -74,6 +74,7 @@ class Pyramid(nn.Module):
 
     Attributes:
         sources: For each layer, the index in that list of the feature map that it reads.
+        output_cells: For each layer, the rows and columns of the feature map that it gives.
         levels: For each grid, the index in that list of its feature map.
         channels: The number of channels of each level.
         taps: The indices of the backbone's feature maps that are read.
@@ -105,6 +106,8 @@ class Pyramid(nn.Module):
                 index = append(index, *design.derive(shapes[index], cells, depth), cells)
                 depth += 1
             self.levels.append(index)
+        self.map_shapes = list(map_shapes)
+        self.output_cells = [shape.cells for shape in shapes[self._backbone_maps :]]
         self.channels = [shapes[index].channels for index in self.levels]
         self.taps = {source for source in self.sources if source < self._backbone_maps}
         self.neck = design.neck(self.channels)

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
@@ -21,6 +22,7 @@ from ssd_lightning.report.table import format_number
 from ssd_lightning.runs.folder import Run
 
 Progress = dict[str, Any]
+_LONGEST_SILENCE = 30  # seconds without a line in a log file
 
 
 def console() -> Console:
@@ -31,20 +33,23 @@ def console() -> Console:
 
 @contextmanager
 def display(console: Console, runs: Sequence[Run]) -> Iterator[None]:
-    """Shows each run's state, epoch, score and time left. In a log file, it prints a line for each epoch."""
+    """Shows each run's state, epoch, score and time left. In a log file, it prints a line at each milestone."""
     over, said = threading.Event(), set[str]()
     live = Live(console=console, auto_refresh=False, transient=True)
+    said_at = time.monotonic()
 
     def look() -> None:
+        nonlocal said_at
         with suppress(UserError):  # a group's files were replaced as they were read
             states = _read(runs)
             lines = {note: note for _, progress in states for note in progress.get("notes", [])}
             if console.is_terminal:
                 live.update(_table(states, console.height - 3), refresh=True)
             else:
-                lines |= _milestones(states)
+                lines |= _milestones(states, overdue=time.monotonic() - said_at > _LONGEST_SILENCE)
             for key in [key for key in lines if key not in said]:
                 said.add(key)
+                said_at = time.monotonic()
                 console.print(lines[key])
 
     def follow() -> None:
@@ -92,19 +97,25 @@ def _table(states: list[tuple[Run, Progress]], height: int) -> Table:
     return table
 
 
-def _milestones(states: list[tuple[Run, Progress]]) -> dict[str, str]:
-    """Returns a line for each group, under a key that changes with each epoch and each tenth of the caching."""
+def _milestones(states: list[tuple[Run, Progress]], overdue: bool) -> dict[str, str]:
+    """Returns a line for each group, under a key that changes with each epoch, or each tenth of other work.
+
+    If a line is `overdue`, the key changes with any progress at all.
+    """
     lines = {}
     for path, progress in {progress["path"]: progress for _, progress in states if progress}.items():
-        if progress["state"] == "caching" and (tenths := int(10 * progress["fraction"])):
-            lines[f"{path} {progress['notes']} {tenths}"] = f"Cached {tenths}0%, {_left(progress)} left"
+        runs = [run for run, other in states if other is progress]
+        who = runs[0].name if len(runs) == 1 else f"{len(runs)} runs"
+        state, fraction, left = progress["state"], progress["fraction"], f"{_left(progress)} left"
+        share_done = f"{state.capitalize()}: {fraction:.0%} done, {left} ({who})"
+        if state == "caching" or not progress["epochs"]:
+            if tenths := int(10 * fraction):
+                lines[f"{path} {state} {progress['notes']} {tenths}"] = share_done
         elif progress["epoch"]:
-            runs = [run for run, other in states if other is progress]
-            who = runs[0].name if len(runs) == 1 else f"{len(runs)} runs"
             best = format_number(max(progress.get("scores", {}).values(), default=None)) or "none yet"
-            lines[f"{path} {progress['epoch']}"] = (
-                f"Epoch {_epoch(progress)} of {who}: best {best}, {_left(progress)} left"
-            )
+            lines[f"{path} {progress['epoch']}"] = f"Epoch {_epoch(progress)} of {who}: best {best}, {left}"
+        if overdue and fraction and any(run.status == "pending" for run in runs):
+            lines[f"{path} {share_done}"] = share_done
     return lines
 
 

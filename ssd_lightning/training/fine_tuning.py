@@ -11,6 +11,7 @@ from ssd_lightning.data import DetectionDataModule
 from ssd_lightning.errors import listing
 from ssd_lightning.inference.checkpoint import Checkpoint, anchors_of
 from ssd_lightning.model import Anchors, Backbone, MultiScaleHead
+from ssd_lightning.model.pyramid import Pyramid
 from ssd_lightning.settings import pair
 
 _FREEZING_KEYS = ("frozen", "freeze_at")  # of a backbone; they change no prediction
@@ -69,9 +70,11 @@ def backbone_from(checkpoint: Checkpoint, config: Config) -> tuple[Backbone, lis
 def load_head(checkpoint: Checkpoint, config: Config, head: MultiScaleHead, classes: Sequence[str]) -> list[str]:
     """Loads the checkpoint's weights that fit, and returns a description of the parts that keep their initial ones.
 
-    A grid's predictors fit if the checkpoint has a grid with the same default boxes. Outputs and classes go by name.
+    Predictors fit if the checkpoint has a grid with all their default boxes, as it does before pruning. Outputs and
+    classes go by name.
     """
-    missed_layers = _load_layers(head.pyramid, _under(checkpoint.head, "pyramid."))
+    old_anchors, new_anchors = anchors_of(checkpoint.config), head.anchors.spec
+    missed_layers = _load_layers(head.pyramid, _pyramid_weights(checkpoint, old_anchors, head))
 
     old_background = build(checkpoint.config["loss"], "loss").background
     old_columns = _columns(list(checkpoint.categories), old_background)
@@ -79,15 +82,15 @@ def load_head(checkpoint: Checkpoint, config: Config, head: MultiScaleHead, clas
     # The logits of a softmax and those of sigmoids mean different things.
     shared_columns = [name for name in new_columns if name in old_columns] if old_background == head.background else []
 
-    old_anchors, new_anchors = anchors_of(checkpoint.config), head.anchors.spec
     missed_grids: dict[str, list[str]] = {output: [] for output in head.widths}
     for level, (rows, columns) in enumerate(new_anchors.cells):
-        old_level = _level_with_same_boxes(old_anchors, new_anchors, level)
+        old_level, old_shapes = _find_shapes(old_anchors, new_anchors, level)
         for output in head.widths:
             predictor = head.predictors(output)[level]
-            stored = (
-                {} if old_level is None else _under(checkpoint.head, f"{head.predictors_path(output)}.{old_level}.")
-            )
+            stored = {}
+            if old_shapes:
+                stored = _under(checkpoint.head, f"{head.predictors_path(output)}.{old_level}.")
+                stored = _select_shapes(stored, predictor, old_anchors.ks[old_level], old_shapes)
             if output == "class":
                 stored = _reorder_classes(stored, predictor, old_columns, new_columns) if shared_columns else {}
             elif output == "box" and config["coder"] != checkpoint.config["coder"]:
@@ -108,13 +111,49 @@ def _columns(classes: Sequence[str], background: bool) -> list[str | None]:
     return [None, *classes] if background else [*classes]
 
 
-def _level_with_same_boxes(old: Anchors, new: Anchors, level: int) -> int | None:
-    """Returns the first level of `old` that has the default boxes of this level of `new`, if there is one."""
+def _pyramid_weights(checkpoint: Checkpoint, old_anchors: Anchors, head: MultiScaleHead) -> dict[str, Tensor]:
+    """Returns the checkpoint's pyramid. If the head lacks some of its grids, the layers get their new indices."""
+    stored = _under(checkpoint.head, "pyramid.")
+    old_grids, new_grids, pyramid = old_anchors.cells, head.anchors.spec.cells, head.pyramid
+    if not set(new_grids) < set(old_grids):
+        return stored
+    with torch.device("meta"):
+        old_outputs = Pyramid(pyramid.map_shapes, old_grids, head.design).output_cells
+    lists = {"layers": (old_outputs, pyramid.output_cells)}
+    for name, child in pyramid.neck.named_children():
+        if isinstance(child, nn.ModuleList) and len(child) == len(new_grids):  # it has an entry for each level
+            lists[f"neck.{name}"] = old_grids, new_grids
+    weights = {key: tensor for key, tensor in stored.items() if not key.startswith(tuple(f"{name}." for name in lists))}
+    for name, (old, new) in lists.items():
+        for index, cells in enumerate(new):
+            if cells in old:
+                own = _under(stored, f"{name}.{old.index(cells)}.")
+                weights |= {f"{name}.{index}.{key}": tensor for key, tensor in own.items()}
+    return weights
+
+
+def _find_shapes(old: Anchors, new: Anchors, level: int) -> tuple[int, list[int]]:
+    """Returns the first level of `old` with all the default boxes of this level of `new`, and their indices in a cell.
+
+    There are no indices if there is no such level.
+    """
     for old_level, cells in enumerate(old.cells):
-        same_layout = cells == new.cells[level] and old.ks[old_level] == new.ks[level]
-        if same_layout and old.shapes(old_level).allclose(new.shapes(level), 1e-3):
-            return old_level
-    return None
+        same = new.shapes(level)[:, None].isclose(old.shapes(old_level), rtol=1e-3).all(dim=2)  # [new k, old k]
+        if cells == new.cells[level] and same.any(dim=1).all():
+            in_place = torch.eye(*same.shape)  # among equal shapes, each keeps its own predictor
+            return old_level, (same * (1 + in_place)).argmax(dim=1).tolist()
+    return 0, []
+
+
+def _select_shapes(stored: dict[str, Tensor], predictor: nn.Module, old_k: int, shapes: list[int]) -> dict[str, Tensor]:
+    """Returns a predictor's stored tensors, with only these shapes' outputs in its last layer."""
+    last_layer, _ = list(predictor.named_modules())[-1]
+    return {
+        key: tensor.unflatten(0, (old_k, -1))[shapes].flatten(0, 1)
+        if _layer_of(key) == last_layer and tensor.ndim and len(tensor) % old_k == 0
+        else tensor
+        for key, tensor in stored.items()
+    }
 
 
 def _reorder_classes(

@@ -59,27 +59,44 @@ def test_a_matcher_that_needs_predictions_gets_the_geometric_figures():
     }
 
 
-def planted():
-    """Objects that two shapes on a 4x4 grid and one on a 1x1 grid fit exactly."""
-    truth = Anchors([4, 1], k=[2, 1], scales=[[0.1, 0.2], [0.8]], ratios=[[0.5, 3], [1.5]])
-    return truth.boxes().repeat(3, 1)
+def objects_with(boxes, label=0):
+    return [(*box, label) for box in boxes.tolist()]
+
+
+GIVEN = Anchors([4, 1], k=[2, 1], scales=[[0.15, 0.3], [0.5]])
+# Objects that two shapes on the 4x4 grid and one on the 1x1 grid fit exactly.
+PLANTED = targets(objects_with(Anchors([4, 1], k=[2, 1], scales=[[0.1, 0.2], [0.8]], ratios=[[0.5, 3], [1.5]]).boxes()))
 
 
 def test_fitting_finds_planted_shapes_and_their_grids():
-    fitted = fit(Anchors([4, 1], k=[2, 1]), planted())
-    assert best_iou(fitted, planted()).mean() > 0.99
+    fitted = fit(GIVEN, PLANTED)
+    assert best_iou(fitted, PLANTED.boxes).mean() > 0.99
     assert fitted.scales[0] == pytest.approx([0.1, 0.2], rel=0.01)
 
 
-def test_fitting_weighs_position_and_not_only_shape():
-    """Far from the only centre, the object's own shape would miss it."""
-    boxes = torch.tensor([[0.0, 0.0, 0.3, 0.3]])
-    assert best_iou(fit(Anchors([1], k=1, zoom=0.5), boxes), boxes) == pytest.approx(0.09, abs=0.003)
+def test_a_fine_grid_gets_no_box_much_larger_than_its_given_ones():
+    large = Anchors([8], k=1, scales=[0.45], ratios=[4]).boxes()  # whose centres only the fine grid has
+    fitted = fit(Anchors([8, 1], k=1, scales=[0.3, 0.9]), targets(objects_with(large)))
+    assert (fitted.scales[0], fitted.ratios[0]) == (pytest.approx([0.36]), pytest.approx([4], rel=0.3))
+
+
+def test_boxes_that_cover_the_objects_are_kept():
+    nearly = Anchors([4], k=1, scales=[0.25], ratios=[1.4]).boxes()  # an IoU of 0.73 with the cells
+    given = Anchors([4], k=1, zoom=1)
+    assert fit(given, targets(objects_with(nearly))) is given
+
+
+def test_a_rare_class_gets_a_shape_before_a_common_class_gets_its_second():
+    def on_grid(ratio, label):
+        return objects_with(Anchors([5], k=1, scales=[0.2], ratios=[ratio]).boxes(), label)
+
+    objects = targets((on_grid(4, 0) + on_grid(12, 0)) * 20 + on_grid(0.2, 1))
+    assert min(fit(Anchors([5], k=2, zoom=1), objects).ratios[0]) == pytest.approx(0.2, rel=0.05)
 
 
 @pytest.mark.parametrize(("budget", "ks"), [(17, [1, 1]), (33, [2, 1])])
 def test_a_budget_chooses_k(budget, ks):
-    assert fit(Anchors([4, 1], k=6), planted(), budget).ks == ks
+    assert fit(Anchors([4, 1], k=6, scales=[0.17, 0.6]), PLANTED, budget).ks == ks
 
 
 def test_a_rare_class_weighs_as_much_as_a_common_one():

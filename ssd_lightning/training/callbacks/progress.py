@@ -30,6 +30,7 @@ class ProgressFile(pl.Callback):
         self.resumed_at_step = 0
         self.started_at = 0.0
         self.written_at = 0.0
+        self.is_writer = True
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self.is_writer = trainer.is_global_zero
@@ -40,12 +41,13 @@ class ProgressFile(pl.Callback):
             self.notes.append(text)
         self._write("caching", epoch=0, fraction=0, seconds_left=0)
 
-    def count(self, items: Sequence[int]) -> Iterator[int]:
+    def count(self, items: Sequence[int], state: str = "caching") -> Iterator[int]:
+        """Yields the items, and reports the progress through them under the name `state`."""
         started_at = time.monotonic()
         for done, item in enumerate(items):
             if self._is_due():
                 seconds_left = (time.monotonic() - started_at) * (len(items) / max(1, done) - 1)
-                self._write("caching", epoch=0, fraction=done / len(items), seconds_left=seconds_left)
+                self._write(state, epoch=0, fraction=done / len(items), seconds_left=seconds_left)
             yield item
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
