@@ -43,7 +43,7 @@ def sixteen(options):
 
 
 def run_tests():
-    command = [sys.executable, "-m", "pytest", "-q", "-n", str(min(8, os.cpu_count())), "tests/gpu"]
+    command = [sys.executable, "-m", "pytest", "-q", "-n", str(min(8, os.cpu_count())), "--dist=load", "tests/gpu"]
     variables = os.environ | {"SSD_TEST_DEVICE": steps.DEVICE.type, "OMP_NUM_THREADS": "1"}
     if subprocess.run(command, cwd=Path(__file__).parents[1], env=variables).returncode:
         sys.exit("The device does not give the right results, so nothing is timed.")

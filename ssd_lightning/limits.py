@@ -1,4 +1,4 @@
-"""The limits past which input is refused. Each is far above what real work brings, and docs/data.md lists them."""
+"""The limits past which input is refused, far above what real work needs. docs/reference-data.md lists them."""
 
 PIXELS = 178_000_000  # of an image
 BOXES = 10_000  # of an image

@@ -9,7 +9,10 @@ from hypothesis import settings
 
 from ssd_lightning.cli.main import run
 from ssd_lightning.data.archives import extract_tar
+from tests.sweep.processes import Command
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # most tests are too small to keep two threads busy
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 
@@ -34,6 +37,12 @@ def _no_shared_wandb_service():
     yield
     if "WANDB_SERVICE" in os.environ:
         sys.modules["wandb"].teardown()
+
+
+@pytest.fixture(autouse=True)
+def _no_process_left_running():
+    yield
+    Command.kill_all()
 
 
 @pytest.fixture(scope="session")

@@ -1,1 +1,1 @@
-"""Evaluating and fitting default boxes on labels alone, without training."""
+"""Evaluating, fitting and pruning default boxes, without training."""

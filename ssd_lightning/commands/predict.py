@@ -102,7 +102,7 @@ def _annotate(detector: Detector, source: _Images | Path | int, out: Path, show:
     """Writes the annotated copies and `detections.json`, and returns the annotator with its counts."""
     stop = Event()
     with (
-        _interrupt_sets(stop) if show or isinstance(source, int) else nullcontext(),
+        _stopping_on_signal(stop) if show or isinstance(source, int) else nullcontext(),
         tqdm(unit=" frames", leave=False, delay=0.5, mininterval=0.2 if sys.stderr.isatty() else 10) as bar,
         replacing(out / "detections.json") as results,
     ):
@@ -125,7 +125,7 @@ def _annotate(detector: Detector, source: _Images | Path | int, out: Path, show:
 
 
 @contextmanager
-def _interrupt_sets(stop: Event) -> Iterator[None]:
+def _stopping_on_signal(stop: Event) -> Iterator[None]:
     """Makes Ctrl-C, or the closing of the terminal, end a live video between two frames, so that it is kept."""
     with ExitStack() as undo:
         for number in signal.Signals:

@@ -17,7 +17,7 @@ from ssd_lightning.data.dataset_files import DatasetFiles, ImageEntries
 from ssd_lightning.data.generated import generated_set
 from ssd_lightning.data.groups import check_group_by
 from ssd_lightning.data.layout import WHOLE_SET, split_in_name
-from ssd_lightning.data.pseudo_labels import TeacherProtocol, class_renames, trainable_images, unlabelled_images
+from ssd_lightning.data.pseudo_labels import PseudoLabeller, class_renames, trainable_images, unlabelled_images
 from ssd_lightning.data.records import Records, concatenate
 from ssd_lightning.data.signatures import image_hashes, match_hashes
 from ssd_lightning.data.splitting import FoldCount, SplitOptions, Splitter, check_folds
@@ -67,7 +67,7 @@ class Catalog:
         need_images: bool = True,
         held_out: Sequence[int] = (),
         trained_on: Sequence[int] = (),
-        teacher: TeacherProtocol | None = None,
+        teacher: PseudoLabeller | None = None,
     ) -> None:
         check_group_by(group_by)
         check_folds(folds, fold, holdout)

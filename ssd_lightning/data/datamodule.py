@@ -19,7 +19,7 @@ from ssd_lightning.data.cache.features import CacheListener, ConsoleListener, Fe
 from ssd_lightning.data.catalog import Catalog, PositiveFraction, SplitNames
 from ssd_lightning.data.dataset import EpochSampler, EvaluationSet, TiledImages, TrainingSet
 from ssd_lightning.data.groups import check_group_by
-from ssd_lightning.data.pseudo_labels import TeacherProtocol
+from ssd_lightning.data.pseudo_labels import PseudoLabeller
 from ssd_lightning.data.resize import size_with_aspect
 from ssd_lightning.data.splitting import FoldCount, check_folds
 from ssd_lightning.data.tiling import DEFAULT_OVERLAP, Overlap, Tiling
@@ -108,7 +108,7 @@ class DetectionDataModule(pl.LightningDataModule, RemembersArguments):
         need_images: bool = True,
         held_out: Sequence[int] = (),
         trained_on: Sequence[int] = (),
-        teacher: TeacherProtocol | None = None,
+        teacher: PseudoLabeller | None = None,
     ) -> None:
         super().__init__()
         check_group_by(group_by)

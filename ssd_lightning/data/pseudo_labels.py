@@ -15,7 +15,7 @@ from ssd_lightning.errors import UserError, listing
 
 
 @runtime_checkable
-class TeacherProtocol(Protocol):
+class PseudoLabeller(Protocol):
     """What a data set needs of `inference.teacher.Teacher`, which labels the images of a folder.
 
     Attributes:
@@ -31,7 +31,7 @@ class TeacherProtocol(Protocol):
         """Returns the images with the objects that it finds."""
 
 
-def class_renames(teacher: TeacherProtocol, classes: Sequence[str], renames: Mapping[str, str]) -> dict[str, str]:
+def class_renames(teacher: PseudoLabeller, classes: Sequence[str], renames: Mapping[str, str]) -> dict[str, str]:
     """Returns the data set's class for each of the teacher's that it has. `renames` are those of its own labels."""
     known = {name.casefold(): new for name, new in renames.items()} | {name.casefold(): name for name in classes}
     exact = dict(renames) | {name: name for name in classes}

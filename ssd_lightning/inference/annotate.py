@@ -68,11 +68,11 @@ class Annotator:
         Args:
             show: Play it in a window too. Closing that sets `stop`.
         """
-        from ssd_lightning.inference.frames import DetectedFrames
+        from ssd_lightning.inference.frames import VideoDetections
         from ssd_lightning.inference.video import Writer
 
         with ExitStack() as stack:
-            frames = stack.enter_context(DetectedFrames(self.detector, source, live=show))
+            frames = stack.enter_context(VideoDetections(self.detector, source, live=show))
             reader = frames.source
             window = stack.enter_context(closing(Window(reader.name, stop.set))) if show else None
             first = next(iter(frames))

@@ -94,9 +94,9 @@ class Detector:
         Args:
             live: Play the file at its own speed, and drop the frames that are late when the next is asked for.
         """
-        from ssd_lightning.inference.frames import DetectedFrames
+        from ssd_lightning.inference.frames import VideoDetections
 
-        with DetectedFrames(self, source, live) as frames:
+        with VideoDetections(self, source, live) as frames:
             for frame, found in frames:
                 yield frame.pixels, found
         if frames.source.problem:

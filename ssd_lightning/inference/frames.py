@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ssd_lightning.inference.detector import Detector
 
 
-class DetectedFrames(ExitStack):
+class VideoDetections(ExitStack):
     """Iterates once over a source's frames and their detections. The arguments are those of `Detector.video`."""
 
     def __init__(self, detector: "Detector", source: str | Path | int, live: bool) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
+from ssd_lightning.boxes import sizes
 from ssd_lightning.data import index
 from ssd_lightning.data.geometry import box_areas
 from ssd_lightning.data.records import Records
@@ -89,7 +90,7 @@ class Teacher:
         paths = (Path(os.fsdecode(file)) for file in images.image_files[image_idxs].tolist())
         per_image = []
         for found in self._detector.stream(paths):
-            per_image.append(found[(found.boxes[:, 2:] - found.boxes[:, :2]).amin(dim=1) >= _SMALLEST_SIDE])
+            per_image.append(found[sizes(found.boxes).amin(dim=1) >= _SMALLEST_SIDE])
             bar.update()
         return {
             "images": hashes,

@@ -7,11 +7,12 @@ from typing import Annotated, Literal
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
+from torchvision.models.resnet import BasicBlock
 from torchvision.ops import Conv2dNormActivation
 
 from ssd_lightning.model.dropout import Dropout
 from ssd_lightning.model.pyramid import Cells, HeadDesign, MapShape, resize_and_stride
-from ssd_lightning.settings import BelowOne, Count, component
+from ssd_lightning.settings import BelowOne, Count, Whole, component
 
 Widths = Annotated[Sequence[Annotated[int, Field(ge=2)]], Field(min_length=1)]
 
@@ -98,11 +99,14 @@ class FusedHead(HeadDesign):
         channels: The channels of every level.
         dropout: The probability of dropping a whole channel of the backbone's feature maps.
         global_context: Whether every level also gets a projection of the coarsest one's mean over the image.
+        residual_blocks: How many blocks of two 3x3 convolutions refine each level but the finest, before it is added to
+            the next. They give depth where it is cheap.
     """
 
     channels: Count = 128
     dropout: BelowOne = 0.1
     global_context: bool = False
+    residual_blocks: Whole = 0
 
     def tap(self, channels: int) -> tuple[nn.Module, int]:
         project = Conv2dNormActivation(channels, self.channels, 1)
@@ -113,7 +117,7 @@ class FusedHead(HeadDesign):
         return nn.Sequential(resize, Conv2dNormActivation(self.channels, self.channels, 3, stride)), self.channels
 
     def neck(self, channels: Sequence[int]) -> nn.Module:
-        return _TopDown(channels, self.global_context)
+        return _TopDown(channels, self.global_context, self.residual_blocks)
 
     def predictor(self, channels: int, outputs: int) -> nn.Module:
         return nn.Conv2d(channels, outputs, 1)
@@ -122,16 +126,22 @@ class FusedHead(HeadDesign):
 class _TopDown(nn.Module):
     """Adds the upsampled coarser levels to each level, and passes each sum through a 3x3 convolution."""
 
-    def __init__(self, channels: Sequence[int], global_context: bool) -> None:
+    def __init__(self, channels: Sequence[int], global_context: bool, residual_blocks: int) -> None:
         super().__init__()
         self.blend = nn.ModuleList(Conv2dNormActivation(width, width, 3) for width in channels)
         self.context = nn.Conv2d(channels[-1], channels[-1], 1) if global_context else None
+        self.refine = nn.ModuleList(
+            nn.Sequential(*(BasicBlock(width, width) for _ in range(residual_blocks if level else 0)))
+            for level, width in enumerate(channels)
+        )
 
     def forward(self, levels: list[Tensor]) -> list[Tensor]:
         coarsest = levels[-1]
-        fused = [coarsest + self.context(coarsest.mean(dim=(2, 3), keepdim=True)) if self.context else coarsest]
-        for level in reversed(levels[:-1]):
-            fused.insert(0, level + F.interpolate(fused[0], level.shape[2:], mode="nearest-exact"))
+        if self.context:
+            coarsest = coarsest + self.context(coarsest.mean(dim=(2, 3), keepdim=True))
+        fused = [self.refine[-1](coarsest)]
+        for level, refine in zip(levels[-2::-1], self.refine[-2::-1], strict=True):
+            fused.insert(0, refine(level + F.interpolate(fused[0], level.shape[2:], mode="nearest-exact")))
         return [blend(level) for blend, level in zip(self.blend, fused, strict=True)]
 
 

@@ -14,15 +14,14 @@ from typing import Any, Literal, NamedTuple
 
 import wandb
 
-from ssd_lightning.config import REPLICATE_KEYS, label, leaves, short_keys, without
 from ssd_lightning.errors import UserError, describe
 from ssd_lightning.evaluation.examples import Picture
 from ssd_lightning.files import digest, write_text
 from ssd_lightning.inference.checkpoint import Checkpoint
 from ssd_lightning.runs.folder import Metrics, Run
-from ssd_lightning.runs.loggers import Logger, RunResult, Summary, axis_name
-from ssd_lightning.runs.provenance import NO_EFFECT
+from ssd_lightning.runs.loggers import Logger, RunResult, Summary
 from ssd_lightning.runs.redaction import redacted, without_paths
+from ssd_lightning.runs.wandb_columns import columns, short_name
 from ssd_lightning.settings import Positive, Whole, checked
 from ssd_lightning.structures import Detections
 
@@ -227,38 +226,8 @@ class _RunInfo(NamedTuple):
 
 
 def _run_info(run: Run) -> _RunInfo:
-    name = _short_name(run.swept) or run.sweep
+    name = short_name(run.swept) or run.sweep
     return _RunInfo(run.folder, run.tracking_id, name, run.sweep, "train", lambda: columns(run))
-
-
-def _short_name(swept: dict[str, Any]) -> str:
-    keys = short_keys(swept)
-    return " ".join(f"{keys[key]}={label(value)}" for key, value in redacted(swept).items())
-
-
-def columns(run: Run) -> dict[str, Any]:
-    """Returns the config by dotted key. A list cannot be an axis, so it becomes a label, with numbers beside it.
-
-    The workspace reads two more entries: `variant`, which its seeds share, and the typed values in `swept`.
-    """
-    flat = {}
-    for key, value in redacted(dict(leaves(run.config)) | run.swept).items():
-        flat[key] = label(value) if isinstance(value, list) else value
-        if isinstance(value, list) and (numbers := _as_numbers(value)):
-            flat |= {f"{key}_count": len(numbers), f"{key}_min": min(numbers), f"{key}_max": max(numbers)}
-    # A later command may add runs with the same swept values and other settings, which are other variants.
-    settings = digest(without(run.config, *REPLICATE_KEYS, *NO_EFFECT), run.provenance.code)[:4]
-    name = _short_name({key: value for key, value in run.swept.items() if key not in REPLICATE_KEYS})
-    swept = {axis_name(key): flat[key] for key in (*run.swept, *(run.typed or ())) if key in flat}
-    return flat | {"variant": f"{name or run.sweep} #{settings}", "swept": swept}
-
-
-def _as_numbers(entries: list[Any]) -> list[float]:
-    """Returns a number for each entry, or none. A grid of [rows, columns] counts as the square of as many cells."""
-    lists = [entry if isinstance(entry, list) else [entry] for entry in entries]
-    if not all(each and all(isinstance(number, int | float) for number in each) for each in lists):
-        return []
-    return [each[0] if len(each) == 1 else round(abs(math.prod(each)) ** (1 / len(each)), 3) for each in lists]
 
 
 def _save_workspace(summary: Summary, live: Any) -> None:

@@ -24,7 +24,7 @@ from ssd_lightning.model import (
 )
 from ssd_lightning.model.dropout import Dropout
 
-DESIGNS = [PlainHead([8]), DepthwiseHead([8]), TutorialHead(8), FusedHead(8)]
+DESIGNS = [PlainHead([8]), DepthwiseHead([8]), TutorialHead(8), FusedHead(8), FusedHead(8, residual_blocks=1)]
 SIDES = st.integers(1, 20)
 
 

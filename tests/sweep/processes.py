@@ -9,6 +9,7 @@ import uuid
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import ClassVar
 
 import psutil
 
@@ -16,6 +17,8 @@ ROOT = Path(__file__).parents[2]
 
 
 class Command(subprocess.Popen):
+    started: ClassVar[list["Command"]] = []
+
     def __init__(self, *arguments):
         self.mark = uuid.uuid4().hex
         environment = os.environ | {"PYTHONPATH": str(ROOT), "TEST_MARK": self.mark}
@@ -24,6 +27,18 @@ class Command(subprocess.Popen):
         heed_sigint = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         super().__init__(command, env=environment, preexec_fn=heed_sigint, **output)
+        self.started.append(self)
+
+    @classmethod
+    def kill_all(cls):
+        """Kills whatever is left of the commands so far, as a test that fails would leave it."""
+        while cls.started:
+            command = cls.started.pop()
+            command.kill()
+            for process in command.descendants():
+                with suppress(psutil.Error):
+                    process.kill()
+            command.wait()
 
     def descendants(self):
         """All that it started, even those that have lost their parent."""

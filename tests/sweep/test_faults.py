@@ -165,3 +165,13 @@ def test_kill_9_at_random_moments_loses_nothing(ssd, kills):
         logged = offline_run(folder(row))
         assert [entry["epoch"] for entry in logged.history if "epoch" in entry] == list(range(1, 2 * kills + 1))
         assert metrics(folder(row)).items() <= logged.summary.items()
+
+
+@pytest.mark.slow
+def test_a_command_that_a_test_leaves_hanging_is_killed_with_its_workers(tmp_path):
+    hanging = "matcher._target_=tests.faults.Faulty", "matcher.fault=hang", "matcher.after=0"
+    command = Command("train", "-m", *TINY, *hanging, f"out={tmp_path}")
+    wait_until(lambda: any(tmp_path.rglob("worker.log")))
+    Command.kill_all()
+    wait_until(lambda: not command.descendants(), 10)
+    assert command.returncode == -signal.SIGKILL

@@ -5,12 +5,14 @@ import os
 import time
 from itertools import combinations
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from ssd_lightning.runs.folder import Group, Run
 from ssd_lightning.sweep.devices import Machine
+from ssd_lightning.sweep.display import _milestones
 from ssd_lightning.sweep.local import LocalExecutor
 from ssd_lightning.training.latency import WaitForTiming, exclusive_device
 from tests.sweep.processes import wait_until
@@ -187,3 +189,17 @@ def test_no_batch_runs_while_another_group_on_the_gpu_measures_its_latency(monke
     start, end = notes["a"]["start"], notes["a"]["end"]
     assert notes["b"]["start"] < start < end < notes["b"]["end"]
     assert not any(began < end and start < ended for began, ended in notes["b"]["batches"])
+
+
+def test_a_log_gets_a_line_for_each_tenth_of_an_evaluation_and_during_a_long_epoch():
+    def lines(overdue, **progress):
+        run = SimpleNamespace(name="run", status="pending")
+        progress |= {"path": "p", "notes": [], "epoch": 0, "seconds_left": 61}
+        return _milestones([(run, progress)], overdue)
+
+    early, late, next_tenth = (lines(False, state="scoring", epochs=0, fraction=each) for each in (0.31, 0.39, 0.4))
+    assert list(early.values()) == ["Scoring: 31% done, 0:01:01 left (run)"]
+    assert early.keys() == late.keys() != next_tenth.keys()
+    in_first_epoch = {"state": "training", "epochs": 5, "fraction": 0.05}
+    assert not lines(False, **in_first_epoch)
+    assert list(lines(True, **in_first_epoch).values()) == ["Training: 5% done, 0:01:01 left (run)"]
