@@ -54,7 +54,7 @@ def fit(spec: Anchors, objects: Targets, budget: int | None = None) -> Anchors:
         starting_points += [search.grow(cells, budget, exponent) for exponent in _COST_EXPONENTS]
     shapes = min(map(search.swap, starting_points), key=lambda shapes: float(objective(shapes)))
     shapes = _refine(objective, shapes)
-    fitted = spec.with_shapes([grid_shapes[grid_shapes.prod(1).argsort()] for grid_shapes in shapes])
+    fitted = spec.with_shapes([grid_shapes[grid_shapes.prod(1).argsort()] for grid_shapes in shapes], digits=4)
     if spec_within_budget and _class_recall(fitted, objects) < _class_recall(spec, objects) + LEAST_RECALL_GAIN:
         return spec
     return fitted

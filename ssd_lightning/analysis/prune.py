@@ -41,9 +41,12 @@ def with_only(spec: Anchors, shapes: Shapes) -> Anchors:
 
 
 def removal_order(
-    spec: Anchors, score: Callable[[Shapes], float], count: Callable[[Sequence[int]], Iterable[int]] = iter
+    spec: Anchors,
+    score: Callable[[Shapes], float],
+    is_allowed: Callable[[Shapes], bool],
+    count: Callable[[Sequence[int]], Iterable[int]] = iter,
 ) -> list[Shapes]:
-    """Returns all the shapes, and then what is left after each removal, down to one shape.
+    """Returns all the shapes, and then what is left after each removal, for as long as a removal `is_allowed`.
 
     Each step removes the shape that loses the least score for each of its boxes. A shape tends to become more useful
     as others go, so an earlier estimate of its loss is measured again only once it looks like the lowest.
@@ -55,11 +58,12 @@ def removal_order(
     order = [left]
     loss_per_box = dict.fromkeys(left, -math.inf)
     for _ in count(range(len(left) - 1)):
+        if not (removable := [shape for shape in sorted(left) if is_allowed(left - {shape})]):
+            break
         measured = set()
-        while (shape := min(loss_per_box, key=loss_per_box.__getitem__)) not in measured:
+        while (shape := min(removable, key=loss_per_box.__getitem__)) not in measured:
             loss_per_box[shape] = (score(left) - score(left - {shape})) / count_boxes(spec, frozenset([shape]))
             measured.add(shape)
-        del loss_per_box[shape]
         left -= {shape}
         order.append(left)
     return order

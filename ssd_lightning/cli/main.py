@@ -95,7 +95,7 @@ def _run_jobs(name: str, arguments: Sequence[str]) -> int:
 
 def _asks_to_prune(argument: str) -> bool:
     key, _, value = argument.lstrip("+").partition("=")
-    return key == "checkpoint" or (key == "prune" and value.lower() != "false")
+    return key in ("checkpoint", "prune") and value.lower() not in ("null", "false", "no")
 
 
 def _names_a_sweep(argument: str) -> bool:

@@ -22,15 +22,15 @@ def training_command(data: Config, advice: Advice) -> str:
         for name, parameter in inspect.signature(Catalog).parameters.items()
         if name in data and name not in _NOT_REPEATED and data[name] != parameter.default and data[name] != []
     }
-    overrides = [f"{key}={_as_typed(value)}" for key, value in (settings | advice.settings).items()]
+    overrides = [f"{key}={as_typed(value)}" for key, value in (settings | advice.settings).items()]
     return shlex.join(["ssd", "train", *(["-m"] if data.get("folds") else []), *overrides])
 
 
-def _as_typed(value: Any) -> str:
+def as_typed(value: Any) -> str:
     """Returns a value in Hydra's grammar."""
     if isinstance(value, list):
-        return f"[{','.join(map(_as_typed, value))}]"
+        return f"[{','.join(map(as_typed, value))}]"
     if isinstance(value, dict):  # whose keys cannot be quoted
-        entries = (_SIGN.sub(r"\\\g<0>", str(key)) + ":" + _as_typed(each) for key, each in value.items())
+        entries = (_SIGN.sub(r"\\\g<0>", str(key)) + ":" + as_typed(each) for key, each in value.items())
         return "{" + ",".join(entries) + "}"
     return quoted(value) if isinstance(value, str) and not _PLAIN_TEXT.fullmatch(value) else label(value)

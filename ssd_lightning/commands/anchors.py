@@ -136,7 +136,9 @@ class EvaluateAnchors(Command):
         lines.append(f"Shapes: {run.folder / 'shapes.png'}")
         if fitted and metrics["fitted/changed"]:
             setting = shlex.quote(f"anchors={run.folder / 'anchors.yaml'}")
-            lines.append(f"The fitted boxes cover many more objects. To train with them, add {setting}")
+            over_budget = (run.config["budget"] or math.inf) < metrics["anchors"]
+            gain = "keep to the budget" if over_budget else "cover many more objects"
+            lines.append(f"The fitted boxes {gain}. To train with them, add {setting}")
         elif fitted:
             lines.append(
                 f"Fitting would cover under {LEAST_RECALL_GAIN:.0%} more of the objects, so anchors.yaml keeps the "

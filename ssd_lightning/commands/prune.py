@@ -10,14 +10,16 @@ import numpy as np
 from rich.console import RenderableType
 
 from ssd_lightning.analysis import prune
+from ssd_lightning.analysis.dropped_grids import KeepsPredictions
 from ssd_lightning.analysis.subset_scorer import SubsetScorer
+from ssd_lightning.commands.advice import as_typed
 from ssd_lightning.commands.anchors import write_anchors
 from ssd_lightning.commands.evaluate import Eval, module_to_score, scored_data, validate
-from ssd_lightning.config import Config, build, label, ranks
+from ssd_lightning.config import Config, build, label, leaves, ranks
 from ssd_lightning.errors import UserError
 from ssd_lightning.inference.checkpoint import Checkpoint, anchors_of
 from ssd_lightning.inference.exported import Exported
-from ssd_lightning.model import NMS, Anchors, Predictions
+from ssd_lightning.model import NMS, Anchors, MultiScaleHead, Predictions
 from ssd_lightning.model.nms import Candidates
 from ssd_lightning.report.plots.pruning import plot_front
 from ssd_lightning.report.terminal import plain_table
@@ -82,8 +84,11 @@ class PruneAnchors(Eval):
         [run] = group.runs
         config, progress = run.config, ProgressFile(group.progress)
         spec = anchors_of(config)
-        scorer = _forward_pass(run, progress)
-        order = prune.removal_order(spec, lambda shapes: scorer(shapes)[0], partial(progress.count, state="pruning"))
+        checkpoint = Checkpoint.load(Path(config["checkpoint"]), config["trust"] is True)
+        scorer, head = _forward_pass(run, checkpoint, progress)
+        _require_scores(scorer(frozenset(range(sum(spec.ks)))), config)
+        count = partial(progress.count, state="pruning")
+        order = prune.removal_order(spec, lambda shapes: scorer(shapes)[0], KeepsPredictions(checkpoint, head), count)
         front = [prune.PruningStep(shapes, *scorer(shapes)) for shapes in order]
         chosen = prune.smallest_within(front, config["tolerance"])
 
@@ -101,7 +106,7 @@ class PruneAnchors(Eval):
             {
                 "grid": row["grid"],
                 "boxes": row["anchors"],
-                "change without it": row["change"],
+                "change without them": row["change"],
                 "shapes kept": row["kept"],
             }
             for row in read_csv(run.folder / "removals.csv")
@@ -115,15 +120,12 @@ class PruneAnchors(Eval):
         lines += [plain_table(totals), "", f"Accuracy against the number of boxes: {run.folder / 'front.png'}"]
         if not (removed := 1 - metrics["pruned/anchors"] / metrics["anchors"]):
             return [*lines, f"No shape can go within tolerance={run.config['tolerance']}: keep these anchors."]
-        paths = {"checkpoint": run.config["checkpoint"], "anchors": run.folder / "anchors.yaml"}
-        command = f"ssd train {shlex.join(f'{key}={path}' for key, path in paths.items())}"
-        return [*lines, f"{removed:.0%} of the boxes can go. To fine-tune without them: {command}"]
+        return [*lines, f"{removed:.0%} of the boxes can go. To fine-tune without them: {_fine_tuning_command(run)}"]
 
 
-def _forward_pass(run: Run, progress: ProgressFile) -> SubsetScorer:
-    """Runs the detector on the validation split, and returns a scorer that holds its NMS candidates."""
+def _forward_pass(run: Run, checkpoint: Checkpoint, progress: ProgressFile) -> tuple[SubsetScorer, MultiScaleHead]:
+    """Runs the detector on the validation split. Returns a scorer that holds its NMS candidates, and its head."""
     config = run.config
-    checkpoint = Checkpoint.load(Path(config["checkpoint"]), config["trust"] is True)
     data = scored_data(config, checkpoint)
     module = module_to_score(config | {"cuda_graphs": False}, checkpoint, data)
     [member] = module.members
@@ -138,10 +140,25 @@ def _forward_pass(run: Run, progress: ProgressFile) -> SubsetScorer:
         validate(run, module, data, [progress])
     [(_, targets)] = member.scored
     metric = config["monitor"].removeprefix("val/")
-    scorer = SubsetScorer(batches, member.recipe.anchors, nms, data.dataset("val"), targets, metric)
-    if np.isnan(scorer(frozenset(range(sum(member.recipe.anchors.ks))))).any():
-        raise UserError(f"Half of the validation images have no objects for {metric}: choose another monitor.")
-    return scorer
+    return SubsetScorer(batches, member.recipe.anchors, nms, data.dataset("val"), targets, metric), member.head
+
+
+def _require_scores(halves: tuple[float, float], config: Config) -> None:
+    """Refuses to prune where any subset would pass: a half has no such objects, or the detector finds none of them."""
+    if not all(score > config["tolerance"] for score in halves):
+        raise UserError(
+            f"The detector's {config['monitor']} is no higher than the tolerance on half of the validation images, so "
+            "they cannot show what a box is worth: train it further, or choose another monitor."
+        )
+
+
+def _fine_tuning_command(run: Run) -> str:
+    """Returns a line for a shell, which trains the pruned detector on the data that it was pruned on."""
+    config = run.config
+    settings = {"checkpoint": config["checkpoint"]} | ({"trust": True} if config["trust"] is True else {})
+    settings |= {key: value for key, value in leaves(config) if key.startswith("data.") and key in (run.typed or ())}
+    overrides = [f"{key}={as_typed(value)}" for key, value in settings.items()]
+    return shlex.join(["ssd", "train", *overrides, f"anchors={run.folder / 'anchors.yaml'}"])
 
 
 def _single_removals(spec: Anchors, scorer: SubsetScorer, kept: prune.Shapes) -> list[dict[str, Any]]:

@@ -77,11 +77,11 @@ class Anchors:
         except UserError as error:
             raise UserError(f"anchors.strides are too fine for an input of {height}x{width}: {error}") from None
 
-    def with_shapes(self, shapes: Sequence[Tensor]) -> Self:
+    def with_shapes(self, shapes: Sequence[Tensor], digits: int = 8) -> Self:
         """Returns the spec with these widths and heights [k, 2] for each grid, and without the grids that get none."""
 
         def rounded(values: Tensor) -> list[float]:
-            return [float(f"{value:.4g}") for value in values.tolist()]
+            return [float(f"{value:.{digits}g}") for value in values.tolist()]
 
         levels = [level for level, grid_shapes in enumerate(shapes) if len(grid_shapes)]
         return replace(

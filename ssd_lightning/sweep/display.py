@@ -100,22 +100,23 @@ def _table(states: list[tuple[Run, Progress]], height: int) -> Table:
 def _milestones(states: list[tuple[Run, Progress]], overdue: bool) -> dict[str, str]:
     """Returns a line for each group, under a key that changes with each epoch, or each tenth of other work.
 
-    If a line is `overdue`, the key changes with any progress at all.
+    If a line is `overdue`, the key of each group that still works changes with any progress at all.
     """
     lines = {}
     for path, progress in {progress["path"]: progress for _, progress in states if progress}.items():
         runs = [run for run, other in states if other is progress]
         who = runs[0].name if len(runs) == 1 else f"{len(runs)} runs"
-        state, fraction, left = progress["state"], progress["fraction"], f"{_left(progress)} left"
-        share_done = f"{state.capitalize()}: {fraction:.0%} done, {left} ({who})"
-        if state == "caching" or not progress["epochs"]:
-            if tenths := int(10 * fraction):
-                lines[f"{path} {state} {progress['notes']} {tenths}"] = share_done
-        elif progress["epoch"]:
-            best = format_number(max(progress.get("scores", {}).values(), default=None)) or "none yet"
-            lines[f"{path} {progress['epoch']}"] = f"Epoch {_epoch(progress)} of {who}: best {best}, {left}"
+        fraction, left = progress["fraction"], f"{_left(progress)} left"
+        in_training = progress["epochs"] and progress["state"] != "caching"
+        work = "Training" if in_training else progress["state"].capitalize()
+        share_done = f"{work}: {fraction:.0%} done, {left} ({who})"
         if overdue and fraction and any(run.status == "pending" for run in runs):
             lines[f"{path} {share_done}"] = share_done
+        elif not in_training and (tenths := int(10 * fraction)):
+            lines[f"{path} {work} {progress['notes']} {tenths}"] = share_done
+        elif in_training and progress["epoch"]:
+            best = format_number(max(progress.get("scores", {}).values(), default=None)) or "none yet"
+            lines[f"{path} {progress['epoch']}"] = f"Epoch {_epoch(progress)} of {who}: best {best}, {left}"
     return lines
 
 

@@ -168,7 +168,7 @@ def _reorder_classes(
     for key, initial in predictor.state_dict().items():
         if key in stored and key not in result and stored[key].shape[1:] == initial.shape[1:]:
             result[key] = initial.clone()
-            old_per_box = stored[key].unflatten(0, (-1, len(old_columns)))
+            old_per_box = stored[key].to(initial.dtype).unflatten(0, (-1, len(old_columns)))
             result[key].unflatten(0, (-1, len(new_columns)))[:, new_idxs] = old_per_box[:, old_idxs]
     return result
 

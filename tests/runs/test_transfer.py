@@ -42,3 +42,10 @@ def test_a_trained_backbone_that_is_then_frozen_stays_in_the_checkpoint(ssd, sta
     torch.testing.assert_close(*(torch.load(Path(folder) / "best.ckpt")["backbone"] for folder in (start, "o")))
     ssd("eval", "checkpoint=o", "out=scored")
     assert metrics("scored").items() <= metrics("o").items()
+
+
+def test_a_shipped_detector_with_its_16_bit_weights_can_be_fine_tuned(ssd):
+    write_voc(Path("voc"), dict.fromkeys("abcde", voc_object((1, 1, 50, 50), "dog")))
+    said = ssd("train", "checkpoint=voc_mobile", "data.root=voc", "logger=csv", "dry_run=true").out
+    assert "Trainings: 1" in said
+    assert "newly initialised" not in said

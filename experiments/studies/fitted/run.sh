@@ -1,18 +1,16 @@
 #!/usr/bin/env bash
-# usage: run.sh VOC2007 BCCD OUT [KEY=VALUE ...]
-bccd=${2:?name the BCCD folder}
-source "$(dirname "$0")/../common.sh" "$1" "${@:3}"
+# usage: run.sh VOC2007 BCCD STEEL OUT [KEY=VALUE ...]
+bccd=${2:?name the BCCD folder} steel=${3:?name the folder of steel defects}
+source "$(dirname "$0")/../common.sh" "$1" "${@:4}"
 
-# both NAME [KEY=VALUE ...]: the default boxes against fitted ones, at one and at four boxes a cell.
-both() {
-  for k in 1 4; do
-    ssd anchors "${labels[@]}" anchors.k=$k fit=true out="$out/$1/fit$k"
-    train "$1/k$k" "${labels[@]}" anchors.k=$k anchors=default,"$out/$1/fit$k/anchors.yaml" "${@:2}"
-  done
-  ssd report "$out/$1"/k{1,4} out="$out/$1/report"
+# compare NAME [KEY=VALUE ...] fits anchors to the data in `labels`, and trains them beside the default ones.
+compare() {
+  ssd anchors "${labels[@]}" 'anchors.grids=[16,8,4]' fit=true out="$out/$1-fit"
+  train "$1" "${labels[@]}" 'anchors.grids=[16,8,4]' anchors=default,"$out/$1-fit/anchors.yaml" "${@:2}"
 }
 
-labels=("${voc_labels[@]}" 'anchors.grids=[16,8,4]')
-both voc "${short[@]}"
+ssd anchors "${voc_labels[@]}" 'anchors.grids=[16,8,4]' fit=true out="$out/voc-fit" # keeps the default boxes
 labels=(data.root="$bccd")
-both bccd trainer.max_epochs=30 trainer.check_val_every_n_epoch=10
+compare bccd "${small_set[@]}"
+labels=(data.root="$steel" data.holdout=0.4 'data.keep=[scratches,inclusion]')
+compare steel data.size=224 trainer.max_epochs=15 trainer.check_val_every_n_epoch=15

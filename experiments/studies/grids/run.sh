@@ -11,3 +11,5 @@ ssd report "$out/main" out="$out/report"
 
 ssd anchors -m "${voc_labels[@]}" "${settings[@]}" out="$out/labels"
 ssd compare "$out"/{main,labels} matcher.threshold=0.4 out="$out/comparison"
+
+joint joint head=mobile 'anchors.grids=[7],[7,4,2],[14,7,4,2],[28,14,7,4]' anchors.k=1,6 anchors.zoom=2 matcher.threshold=0.4,0.6

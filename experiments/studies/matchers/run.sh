@@ -7,3 +7,5 @@ ssd report "$out/sweep" out="$out/report"
 for matcher in ssd atss task_aligned; do
   ssd report "$out/sweep" matcher=$matcher out="$out/$matcher"
 done
+
+joint joint head=mobile 'anchors.grids=[14,7,4]' loss=quality_focal matcher=ssd,atss,task_aligned anchors.k=1,3,6
