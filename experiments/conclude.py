@@ -1,4 +1,4 @@
-"""The time that judging anchors and fitting them take on VOC2007.
+"""The time that evaluating anchors takes on VOC2007.
 
 python experiments/conclude.py VOCdevkit/VOC2007
 """
@@ -9,26 +9,17 @@ from pathlib import Path
 
 from common import print_head, print_row, ssd
 
-from ssd_lightning.files import read_json
-
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("root", type=Path)
 options = parser.parse_args()
 data = f"data.root={options.root}", "data.train=trainval", "data.val=test"
 thresholds = "matcher.threshold=0.3,0.4,0.5,0.6,0.7"
-print_head("Command", "Seconds", "Result")
+print_head("Command", "Seconds")
 with tempfile.TemporaryDirectory() as temporary:
     folder = Path(temporary)
-    for name, more in (("the same k", []), ("k chosen too", ["budget=8732"])):
-        seconds, _ = ssd("anchors", "experiment=ssd300", *data, "fit=true", *more, f"out={folder / name}", cache=folder)
-        figures = read_json(folder / name / "metrics.json")
-        gains = (
-            f"{figures[key]:.3f} to {figures[f'fitted/{key}']:.3f}" for key in ("mean_best_iou", "val/mean_best_iou")
-        )
-        print_row(f"Fitting SSD300's boxes, {name}", f"{seconds:.1f}", "{}; held out, {}".format(*gains))
     for name, keys in (
         ("the default grids", ["anchors.k=1,2,4,6", "anchors.zoom=1,2,3,4,5"]),
         ("SSD300's grids", ["anchors.grids=[38,19,10,5,3,1]", "anchors.k=1,2,4,6", "anchors.zoom=1,2,3,4,5"]),
     ):
         seconds, _ = ssd("anchors", "-m", *data, *keys, thresholds, f"out={folder / 'judged'}", cache=folder)
-        print_row(f"Judging 100 settings on {name}", f"{seconds:.1f}", "")
+        print_row(f"Evaluating 100 settings on {name}", f"{seconds:.1f}")

@@ -68,6 +68,7 @@ def _waits(root):
         yield "`ssd compare`", command("compare", here / "sweep", here / "judged")
         yield "`ssd promote`, ten steps", command("promote", here / "sweep", "top=1", "trainer.max_steps=10")
         yield "`ssd eval`", command("eval", run)
+        yield "`ssd anchors prune=true`", command("anchors", run, "prune=true", "tolerance=0", out="pruned")
         yield "`ssd lr`", command("lr", *data, *LIGHT)
         yield "`ssd explain`", command("explain", run)
         yield "`ssd export`", command("export", run)

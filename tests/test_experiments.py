@@ -36,17 +36,25 @@ def test_the_papers_ablations_have_its_numbers_of_boxes(choice, boxes):
     ("study", "result", "rows"),
     [
         ("grids", "report/variants.csv", 20),
-        ("paper", "shapes/variants.csv", 3),
+        ("paper", "keep/variants.csv", 8),
         ("matchers", "atss/variants.csv", 3),
-        ("fitted", "bccd/report/variants.csv", 4),
+        ("fitted", "steel/variants.csv", 2),
+        ("defaults", "raccoons/variants.csv", 6),
+        ("pruned", "report/variants.csv", 2),
         ("shortcuts", "comparison/comparison.csv", 6),
     ],
 )
 def test_a_study_runs_to_its_table(voc_mini, tmp_path, study, result, rows):
-    data = [voc_mini] * (2 if study == "fitted" else 1)
+    data = [voc_mini] * (3 if study in ("fitted", "defaults") else 1)
+    if study == "fitted":
+        objects = voc_object((1, 1, 9, 70), "scratches") + voc_object((30, 9, 50, 60), "inclusion")
+        data[2] = write_voc(tmp_path / "defects", dict.fromkeys("abcde", objects))
     command = [EXPERIMENTS / "studies" / study / "run.sh", *data, tmp_path, *SMALL]
     if study == "shortcuts":  # it sets a pretrained backbone's rate
         command += ["backbone.name=mobilenetv2_100.ra_in1k", "backbone.pretrained=true"]
+    if study == "pruned":  # whose detector has to find something
+        command += ["backbone.name=vit_small_patch14_dinov2.lvd142m", "backbone.pretrained=true", "data.size=56"]
+        command += ["trainer.limit_train_batches=1.0", "trainer.max_epochs=6", "head.channels=32"]
     subprocess.run(command, env=with_ssd(), check=True)
     assert len(table(tmp_path / result)) == rows
 
