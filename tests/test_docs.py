@@ -47,7 +47,7 @@ def run_commands(ssd, text):
         if "experiment=mobile" in arguments:  # which has strides
             short.remove("anchors.grids=[4,2]")
         if "trainer.max_epochs=4" in arguments:  # the example of pruning, which needs a detector that finds something
-            short.remove("trainer.limit_train_batches=2")
+            short = [text for text in short if "limit" not in text] + ["anchors.grids=[8,5,3]"]
         if any(text.startswith("logger.") for text in arguments):
             short.remove("logger=csv")
         ssd(command, *(short if command in ("train", "lr", "promote") else ()), *arguments)

@@ -52,6 +52,8 @@ def test_a_study_runs_to_its_table(voc_mini, tmp_path, study, result, rows):
     command = [EXPERIMENTS / "studies" / study / "run.sh", *data, tmp_path, *SMALL]
     if study == "shortcuts":  # it sets a pretrained backbone's rate
         command += ["backbone.name=mobilenetv2_100.ra_in1k", "backbone.pretrained=true"]
+    if study == "paper":  # whose head has a width for each extra level
+        command += ["head.channels=[8]"]
     if study == "pruned":  # whose detector has to find something
         command += ["backbone.name=vit_small_patch14_dinov2.lvd142m", "backbone.pretrained=true", "data.size=56"]
         command += ["trainer.limit_train_batches=1.0", "trainer.max_epochs=6", "head.channels=32"]
