@@ -2,7 +2,7 @@
 
 import torch
 
-from ssd_lightning.analysis.prune import Shapes, shapes_by_grid, with_only
+from ssd_lightning.analysis.prune import Shapes, all_shapes, box_mask, shapes_by_grid, with_only
 from ssd_lightning.errors import UserError
 from ssd_lightning.inference.checkpoint import Checkpoint
 from ssd_lightning.model import MultiScaleHead
@@ -25,13 +25,13 @@ class KeepsPredictions:
             index: torch.randn(1, shape.channels, *shape.cells, generator=generator)
             for index, shape in enumerate(head.pyramid.map_shapes)
         }
-        self._whole_logits = self._logits(frozenset().union(*self._grids))
+        self._whole_logits = self._logits(all_shapes(head.anchors.spec))
         self._answers: dict[Shapes, bool] = {}
 
     def __call__(self, shapes: Shapes) -> bool:
         whole_grids = frozenset().union(*(grid for grid in self._grids if grid & shapes))
         if whole_grids not in self._answers:
-            is_kept = torch.isin(self._head.anchors.spec.shape_of_boxes(), torch.tensor(sorted(whole_grids)))
+            is_kept = box_mask(self._head.anchors.spec, whole_grids)
             try:
                 same = self._logits(whole_grids).allclose(self._whole_logits[is_kept], atol=1e-4)
             except UserError:  # `border=ignore` leaves these grids no box

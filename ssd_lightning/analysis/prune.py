@@ -10,6 +10,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ssd_lightning.model import Anchors
 
@@ -22,6 +23,15 @@ class PruningStep(NamedTuple):
     shapes: Shapes
     search_score: float
     confirmation_score: float
+
+
+def all_shapes(spec: Anchors) -> Shapes:
+    return frozenset(range(sum(spec.ks)))
+
+
+def box_mask(spec: Anchors, shapes: Shapes) -> Tensor:
+    """Returns whether each default box, [A], has one of these shapes."""
+    return torch.isin(spec.shape_of_boxes(), torch.tensor(sorted(shapes)))
 
 
 def shapes_by_grid(spec: Anchors) -> list[Shapes]:
@@ -54,7 +64,7 @@ def removal_order(
     Args:
         count: Yields the steps that it is given, and may show their progress.
     """
-    left = frozenset(range(sum(spec.ks)))
+    left = all_shapes(spec)
     order = [left]
     loss_per_box = dict.fromkeys(left, -math.inf)
     for _ in count(range(len(left) - 1)):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from ssd_lightning.analysis.prune import Shapes
+from ssd_lightning.analysis.prune import Shapes, box_mask
 from ssd_lightning.data.dataset import EvaluationSet
 from ssd_lightning.evaluation.bootstrap import bootstrap_scores
 from ssd_lightning.inference.merging import merge_split
@@ -34,7 +34,7 @@ class SubsetScorer:
         metric: str,
     ) -> None:
         self._batches = batches
-        self._shape_of_boxes = spec.shape_of_boxes()
+        self._spec = spec
         self._nms = nms
         self._dataset = dataset
         self._targets = targets
@@ -58,7 +58,7 @@ class SubsetScorer:
         return self._known_scores[shapes]
 
     def _detect(self, shapes: Shapes) -> Detections:
-        is_kept = torch.isin(self._shape_of_boxes, torch.tensor(sorted(shapes)))
+        is_kept = box_mask(self._spec, shapes)
         found = [self._nms.survivors(batch.only(is_kept[batch.anchor_idxs])) for batch in self._batches]
         counts = [len(batch.scores) for batch in self._batches]
         image_sizes = torch.tensor(self._dataset.samples.sizes[: sum(counts)])

@@ -86,7 +86,7 @@ class PruneAnchors(Eval):
         spec = anchors_of(config)
         checkpoint = Checkpoint.load(Path(config["checkpoint"]), config["trust"] is True)
         scorer, head = _forward_pass(run, checkpoint, progress)
-        _require_scores(scorer(frozenset(range(sum(spec.ks)))), config)
+        _require_scores(scorer(prune.all_shapes(spec)), config)
         count = partial(progress.count, state="pruning")
         order = prune.removal_order(spec, lambda shapes: scorer(shapes)[0], KeepsPredictions(checkpoint, head), count)
         front = [prune.PruningStep(shapes, *scorer(shapes)) for shapes in order]
@@ -163,8 +163,7 @@ def _fine_tuning_command(run: Run) -> str:
 
 def _single_removals(spec: Anchors, scorer: SubsetScorer, kept: prune.Shapes) -> list[dict[str, Any]]:
     """Returns a row for each grid and each shape, with the change of the score on all the images without it alone."""
-    grids = prune.shapes_by_grid(spec)
-    everything = frozenset().union(*grids)
+    everything = prune.all_shapes(spec)
 
     def row(removed: prune.Shapes) -> dict[str, Any]:
         change = scorer.on_all_images(everything - removed) - scorer.on_all_images(everything)
@@ -172,7 +171,7 @@ def _single_removals(spec: Anchors, scorer: SubsetScorer, kept: prune.Shapes) ->
 
     shapes = spec.describe()
     rows = []
-    for own in grids:
+    for own in prune.shapes_by_grid(spec):
         rows.append({"grid": shapes[min(own)]["grid"], "shape": "all", "width": None, "height": None} | row(own))
         rows += [shapes[shape] | row(frozenset([shape])) for shape in sorted(own)]
     return rows

@@ -147,7 +147,7 @@ def _find_shapes(old: Anchors, new: Anchors, level: int) -> tuple[int, list[int]
 
 def _select_shapes(stored: dict[str, Tensor], predictor: nn.Module, old_k: int, shapes: list[int]) -> dict[str, Tensor]:
     """Returns a predictor's stored tensors, with only these shapes' outputs in its last layer."""
-    last_layer, _ = list(predictor.named_modules())[-1]
+    last_layer = _last_layer(predictor)
     return {
         key: tensor.unflatten(0, (old_k, -1))[shapes].flatten(0, 1)
         if _layer_of(key) == last_layer and tensor.ndim and len(tensor) % old_k == 0
@@ -160,7 +160,7 @@ def _reorder_classes(
     stored: dict[str, Tensor], predictor: nn.Module, old_columns: list[str | None], new_columns: list[str | None]
 ) -> dict[str, Tensor]:
     """Returns a class predictor's stored tensors, with the outputs of its last layer moved to their new columns."""
-    last_layer, _ = list(predictor.named_modules())[-1]
+    last_layer = _last_layer(predictor)
     shared = [name for name in new_columns if name in old_columns]
     old_idxs = [old_columns.index(name) for name in shared]
     new_idxs = [new_columns.index(name) for name in shared]
@@ -179,6 +179,12 @@ def _load_layers(module: nn.Module, stored: Mapping[str, Tensor]) -> list[str]:
     missed = {_layer_of(key) for key in current if key not in stored or stored[key].shape != current[key].shape}
     module.load_state_dict({key: stored[key] for key in current if _layer_of(key) not in missed}, strict=False)
     return sorted(missed)
+
+
+def _last_layer(predictor: nn.Module) -> str:
+    """Returns the name of the layer that gives a predictor's outputs."""
+    name, _ = list(predictor.named_modules())[-1]
+    return name
 
 
 def _layer_of(key: str) -> str:
